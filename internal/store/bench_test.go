@@ -11,7 +11,8 @@ import (
 	"github.com/caddy-keygate/keygate/internal/window"
 )
 
-// BenchmarkRedisTake reports Redis's CPU for each charge to two counters, by the size of the batch.
+// BenchmarkRedisTake reports Redis's CPU for each charge to two windows, by the
+// size of the batch, and with a token bucket that is empty or in use.
 func BenchmarkRedisTake(b *testing.B) {
 	server := testbed.StartRedis(b, "--auto-aof-rewrite-percentage", "0")
 	s, err := redis.Open(redis.Config{URL: server.URL()})
@@ -22,14 +23,19 @@ func BenchmarkRedisTake(b *testing.B) {
 		system, _ := strconv.ParseFloat(server.Info("used_cpu_sys"), 64)
 		return user + system
 	}
-	ops := make([]store.Op, 8192)
-	for i := range ops {
-		ops[i] = take(1,
-			store.Counter{Name: fmt.Sprint("ratelimit:api:tenant:", i), Limit: store.MaxCount, Window: window.Minute},
-			store.Counter{Name: fmt.Sprintf("ratelimit:api:key:%016d:pro", i), Limit: store.MaxCount, Window: window.Minute})
-	}
-	for _, size := range []int{1, 8, 32} {
-		b.Run(fmt.Sprint(size), func(b *testing.B) {
+	run := func(name string, size int, more ...store.Counter) {
+		ops := make([]store.Op, 8192)
+		for i := range ops {
+			counters := append([]store.Counter{
+				{Name: "tenant", Limit: store.MaxCount, Window: window.Minute},
+				{Name: "key", Limit: store.MaxCount, Window: window.Minute},
+			}, more...)
+			for j := range counters {
+				counters[j].Name = fmt.Sprintf("ratelimit:api:%s:%016d", counters[j].Name, i)
+			}
+			ops[i] = take(1, counters...)
+		}
+		b.Run(name, func(b *testing.B) {
 			before, done := cpu(), 0
 			for ; b.Loop(); done += size {
 				batch := ops[done%len(ops):][:size]
@@ -39,4 +45,9 @@ func BenchmarkRedisTake(b *testing.B) {
 			b.ReportMetric((cpu()-before)*1e6/float64(done), "redis-µs/charge")
 		})
 	}
+	for _, size := range []int{1, 8, 32} {
+		run(fmt.Sprint(size), size)
+	}
+	run("32, empty bucket", 32, store.Counter{Name: "fast", Kind: store.TokenBucket, Limit: 1e6, Burst: 1e6, Window: window.Minute})
+	run("32, bucket in use", 32, store.Counter{Name: "slow", Kind: store.TokenBucket, Limit: 1, Burst: 1e6, Window: window.Minute})
 }

@@ -20,6 +20,8 @@ import (
 const (
 	opBytes      = 1 + 2 + 3*8
 	counterBytes = 4*8 + 2
+	// bucketBytes is the size of a token bucket's value.
+	bucketBytes = 4 * 8
 	// shortCut marks, in a reply, an op that was taken in the windows of its Readings.
 	shortCut = 2
 )
@@ -30,7 +32,7 @@ var (
 	//go:embed rules.lua
 	rulesSource string
 
-	countersScript = newScript(withConstants("local function loadRules(now, reply)\n" + rulesSource + "end\n" + countersSource))
+	countersScript = newScript(withConstants(strings.Replace(countersSource, "RULES", rulesSource, 1)))
 
 	errWrongDay = errors.New("the clock of Redis is on another day")
 	errReply    = errors.New("the reply of the counters script is cut short")
@@ -39,7 +41,7 @@ var (
 // withConstants writes numbers into Lua, where a variable would cost an allocation in each call.
 func withConstants(source string) string {
 	for name, value := range map[string]int64{
-		"TAKE": int64(store.Take), "ADJUST": int64(store.Adjust), "SHORT_CUT": shortCut, "COUNTER_BYTES": counterBytes,
+		"TAKE": int64(store.Take), "ADJUST": int64(store.Adjust), "SHORT_CUT": shortCut, "COUNTER_BYTES": counterBytes, "BUCKET_BYTES": bucketBytes,
 		"COUNT_UP": int64(store.CountUp), "COUNT_DOWN": int64(store.CountDown), "TOKEN_BUCKET": int64(store.TokenBucket),
 		"HOLD_LIFE": store.HoldLife, "LEASE_SHARE": store.LeaseShare, "SMALLEST_LEASE": store.SmallestLease, "MAX_DEPTH": store.MaxDepth,
 	} {

@@ -74,7 +74,7 @@ end
 
 local function readBucket(c)
   local value = get(c.key)
-  if value and #value == 32 then
+  if value and #value == BUCKET_BYTES then
     c.used, c.at, c.held, c.heldUntil = unpack('<dddd', value)
   else
     c.used, c.at, c.held, c.heldUntil = 0, now, 0, 0
@@ -87,8 +87,8 @@ local function readBucket(c)
 end
 
 local function writeBucket(c)
-  call('SET', c.key, struct.pack('<dddd', c.used, c.at, c.held, c.heldUntil),
-    'PXAT', int(c.at + ceil(c.used / c.limit) + HOLD_LIFE - 1))
+  local value, expiry = packBucket(c.used, c.at, c.held, c.heldUntil, c.limit)
+  call('SET', c.key, value, 'PXAT', expiry)
 end
 
 local function read(c)
@@ -181,26 +181,6 @@ local function describe(i, countersAt, key)
   end
   c.key, c.limit, c.mark, c.burst, c.kind, c.shadow = keys[key + i], limit, mark, burst, kind, shadow
   c.weight, c.ends = kind == TOKEN_BUCKET and 0 - ends or 1, ends < 0 and now - ends or ends
-  return c
-end
-
--- finishShortCut charges the token buckets of an op whose windows have been
--- charged, if all have room. Their places in the reply hold 0.
-local function finishShortCut(count, units, countersAt, key, size)
-  for i = 1, count do
-    if reply[size + 1 + i] == 0 then
-      local c = describe(i, countersAt, key)
-      readBucket(c)
-      if c.held > 0 or c.at ~= now or left(c) < units then return false end
-    end
-  end
-  for i = 1, count do
-    if reply[size + 1 + i] == 0 then
-      add(counters[i], units, 0)
-      reply[size + 1 + i] = counters[i].used
-    end
-  end
-  return true
 end
 
 local function undoShortCut(tried, units)
@@ -213,10 +193,7 @@ local function undoShortCut(tried, units)
 end
 
 -- This runs an op of which the short cut has tried some counters, and returns the reply's new size.
-return function(verb, count, units, lease, countersAt, key, size, tried, fits)
-  if fits and finishShortCut(count, units, countersAt, key, size) then
-    return size + 1 + count
-  end
+return function(verb, count, units, lease, countersAt, key, size, tried)
   for i = 1, count do
     describe(i, countersAt, key)
   end

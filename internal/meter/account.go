@@ -5,8 +5,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/puzpuzpuz/xsync/v4"
-
 	"github.com/caddy-keygate/keygate/internal/store"
 	"github.com/caddy-keygate/keygate/internal/store/memory"
 )
@@ -58,13 +56,7 @@ func (a *Account) Open(m *Meter, groupName string, counters []store.Counter) {
 		a.place = m.direct.Place(groupName)
 		return
 	}
-	g, _ := m.groups.Compute(groupName, func(g *group, found bool) (*group, xsync.ComputeOp) {
-		if !found {
-			g = newGroup(m, groupName)
-		}
-		g.accounts++
-		return g, xsync.UpdateOp
-	})
+	g := m.openGroup(groupName)
 	a.group, a.views = g, a.firstViews[:0]
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -99,12 +91,7 @@ func (a *Account) Close() {
 		}
 	}
 	g.mu.Unlock()
-	g.meter.groups.Compute(g.name, func(*group, bool) (*group, xsync.ComputeOp) {
-		if g.accounts--; g.accounts == 0 {
-			return nil, xsync.DeleteOp
-		}
-		return g, xsync.CancelOp
-	})
+	g.meter.closeGroup(g)
 }
 
 // Charge takes units from all of the account's counters or from none, and fills
@@ -118,35 +105,30 @@ func (a *Account) Charge(units int64, d *Decision) error {
 		a.doDirectly(&a.place, store.Take, units, d)
 		return nil
 	}
-	err := retry(func(now time.Time) error {
-		g := a.group
-		g.mu.Lock()
-		a.demand.note(units, now)
-		if answered, err := a.answerLocally(units, d, now); answered {
-			g.mu.Unlock()
-			return err
-		}
-		j := a.newJob(store.Take, units, d)
-		g.submit(j, now)
-		g.mu.Unlock()
-		return j.wait()
-	})
-	if errors.Is(err, errContended) {
-		return nil // whoever holds the rest has spent it or died
-	}
-	return err
-}
-
-// retry repeats an attempt that did nothing, for as long as waiting may help.
-func retry(attempt func(now time.Time) error) error {
 	began := time.Now()
 	for now := began; ; now = time.Now() {
-		err := attempt(now)
-		if !errors.Is(err, store.ErrMoving) && (!errors.Is(err, errContended) || now.Sub(began) >= retryFor) {
+		if err := a.take(units, d, now); !errors.Is(err, errContended) {
 			return err
+		}
+		if now.Sub(began) >= retryFor {
+			return nil // whoever holds the rest has spent it or died
 		}
 		time.Sleep(retryEvery)
 	}
+}
+
+func (a *Account) take(units int64, d *Decision, now time.Time) error {
+	g := a.group
+	g.mu.Lock()
+	a.demand.note(units, now)
+	if answered, err := a.answerLocally(units, d, now); answered {
+		g.mu.Unlock()
+		return err
+	}
+	j := a.newJob(store.Take, units, d)
+	g.submit(j, now)
+	g.mu.Unlock()
+	return j.wait()
 }
 
 // Settle adds units, or gives them back, to the windows that d was charged to,
@@ -167,17 +149,15 @@ func (a *Account) correct(verb store.Verb, units int64, d *Decision) error {
 	case g == nil:
 		a.doDirectly(&a.place, verb, units, &after)
 	default:
-		err = retry(func(now time.Time) error {
-			j := a.newJob(verb, units, &after)
-			j.op.Readings = d.charged(j.op.Readings)
-			g.mu.Lock()
-			if verb == store.Reset {
-				g.endLeases()
-			}
-			g.submit(j, now)
-			g.mu.Unlock()
-			return j.wait()
-		})
+		j := a.newJob(verb, units, &after)
+		j.op.Readings = d.charged(j.op.Readings)
+		g.mu.Lock()
+		if verb == store.Reset {
+			g.endLeases()
+		}
+		g.submit(j, time.Now())
+		g.mu.Unlock()
+		err = j.wait()
 	}
 	if err == nil {
 		d.amend(&after, a.counters)

@@ -16,7 +16,7 @@ import (
 type group struct {
 	meter *Meter
 	name  string
-	// accounts counts the open accounts. The meter's map of groups guards it.
+	// accounts counts the open accounts. The meter's lock guards it.
 	accounts int
 
 	mu sync.Mutex
@@ -41,10 +41,25 @@ type group struct {
 	firstViews   [2]view
 }
 
-func newGroup(m *Meter, name string) *group {
-	g := &group{meter: m, name: name}
-	g.waiting = g.firstWaiting[:0]
+// openGroup returns a group, for one more account.
+func (m *Meter) openGroup(name string) *group {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	g := m.groups[name]
+	if g == nil {
+		g = &group{meter: m, name: name}
+		g.waiting, m.groups[name] = g.firstWaiting[:0], g
+	}
+	g.accounts++
 	return g
+}
+
+func (m *Meter) closeGroup(g *group) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if g.accounts--; g.accounts == 0 {
+		delete(m.groups, g.name)
+	}
 }
 
 // openView returns a counter's view, for one more account. It needs g.mu.
@@ -134,8 +149,14 @@ func (g *group) submit(j *job, now time.Time) {
 	}
 }
 
+// submitLater repeats a job that met a move, and so did not run.
 func (g *group) submitLater(j *job) {
+	if j.asks {
+		j.account.asking, j.asks = false, false
+	}
+	g.meter.busy.Add(1)
 	time.AfterFunc(retryEvery, func() {
+		defer g.meter.busy.Add(-1)
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		j.op.Err = nil
@@ -176,7 +197,7 @@ func (g *group) collect(batch []*job, now time.Time) []*job {
 			if j.op.Lease = a.wantLease(now); j.op.Lease > 0 {
 				a.asking, j.asks = true, true
 			}
-			j.op.Readings = a.lastSeen(j.op.Readings)
+			j.op.Readings = a.lastSeen(j.op.Readings[:0])
 		}
 		batch = append(batch, j)
 	}
@@ -189,8 +210,7 @@ func (g *group) collect(batch []*job, now time.Time) []*job {
 func (g *group) deliver(batch []*job, sent, now time.Time) {
 	for _, j := range batch {
 		if j.op.Err != nil {
-			// A request repeats a job that met a move, but nobody waits for the end of a lease.
-			if err := g.unlessStranded(j.op.Err, now); j.ending != nil && errors.Is(err, store.ErrMoving) {
+			if err := g.unlessStranded(j.op.Err, now); errors.Is(err, store.ErrMoving) {
 				g.submitLater(j)
 			} else {
 				g.fail(j, err)

@@ -42,9 +42,13 @@ type Meter struct {
 	options Options
 	started time.Time
 
-	groups *xsync.Map[string, *group]
+	// mu guards groups, which a request needs only to open an account.
+	mu     sync.Mutex
+	groups map[string]*group
 	shards *xsync.Map[string, *shard]
-	jobs   sync.Pool
+	// unnamed is the shard of a store that has only one.
+	unnamed *shard
+	jobs    sync.Pool
 
 	// closed ends the probes, and busy counts the ops that Close waits for.
 	closed context.Context
@@ -60,8 +64,10 @@ type directCounters interface {
 func New(counters store.Counters, options Options) *Meter {
 	m := &Meter{
 		store: counters, local: memory.New(time.Now), options: options, started: time.Now(),
-		groups: xsync.NewMap[string, *group](), shards: xsync.NewMap[string, *shard](),
+		groups: map[string]*group{}, shards: xsync.NewMap[string, *shard](),
 	}
+	m.unnamed = &shard{meter: m}
+	m.shards.Store("", m.unnamed)
 	m.direct, _ = counters.(directCounters)
 	m.closed, m.close = context.WithCancel(context.Background())
 	return m
@@ -69,11 +75,13 @@ func New(counters store.Counters, options Options) *Meter {
 
 // Close gives back all leases, and waits for the store to have them.
 func (m *Meter) Close() {
-	for _, g := range m.groups.All() {
+	m.mu.Lock()
+	for _, g := range m.groups {
 		g.mu.Lock()
 		g.endLeases()
 		g.mu.Unlock()
 	}
+	m.mu.Unlock()
 	for deadline := time.Now().Add(2 * m.options.Timeout()); m.busy.Load() > 0 && time.Now().Before(deadline); {
 		time.Sleep(time.Millisecond)
 	}

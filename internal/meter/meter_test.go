@@ -118,6 +118,23 @@ func TestALeaseThatEndsDuringAMoveStillGoesBack(t *testing.T) {
 	})
 }
 
+func TestAStopWaitsOutAMoveToGiveBackItsLeases(t *testing.T) {
+	story(t, func(t *testing.T, r *remote, node func() *Meter) {
+		m := node()
+		a := open(m, "t", "k", 100_000)
+		if admitted(t, a, 100); leased(a) == 0 {
+			t.Fatal("the node holds nothing")
+		}
+		r.moving.Store(true)
+		time.AfterFunc(timeout/2, func() { r.moving.Store(false) })
+		m.Close()
+		stored := store.Op{Group: "t", Counters: a.counters, Readings: make([]store.Reading, 2)}
+		if r.counters.Do(&stored); stored.Readings[0].Used != 100 {
+			t.Fatalf("%d stand charged", stored.Readings[0].Used)
+		}
+	})
+}
+
 func TestWaitingChargesShareACall(t *testing.T) {
 	story(t, func(t *testing.T, r *remote, node func() *Meter) {
 		m := node()
@@ -237,8 +254,8 @@ func TestClosingGivesLeasesBack(t *testing.T) {
 		admitted(t, a, 100)
 		a.Close()
 		m.Close()
-		if left := charge(t, open(node(), "t", "k", 100_000)).Limits[0].Remaining; left != 100_000-101 || m.groups.Size() != 0 {
-			t.Fatalf("%d are left, and %d groups", left, m.groups.Size())
+		if left := charge(t, open(node(), "t", "k", 100_000)).Limits[0].Remaining; left != 100_000-101 || len(m.groups) != 0 {
+			t.Fatalf("%d are left, and %d groups", left, len(m.groups))
 		}
 	})
 }

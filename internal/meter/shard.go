@@ -50,7 +50,11 @@ type shard struct {
 }
 
 func (m *Meter) shardOf(group string) *shard {
-	s, _ := m.shards.LoadOrCompute(m.store.Shard(group), func() (*shard, bool) { return &shard{meter: m}, false })
+	name := m.store.Shard(group)
+	if name == "" {
+		return m.unnamed
+	}
+	s, _ := m.shards.LoadOrCompute(name, func() (*shard, bool) { return &shard{meter: m}, false })
 	return s
 }
 

@@ -104,10 +104,15 @@ func (n *Node) sharedLimit(b plan.Bucket) *Limit {
 	return l
 }
 
+// counters puts the names in one string, which is one cache miss and one object to collect.
 func counters(buckets []plan.Bucket) []store.Counter {
-	all := make([]store.Counter, len(buckets))
+	all, names := make([]store.Counter, len(buckets)), make([]string, len(buckets))
 	for i, b := range buckets {
-		all[i] = b.Counter
+		all[i], names[i] = b.Counter, b.Name
+	}
+	rest := strings.Join(names, "")
+	for i, name := range names {
+		all[i].Name, rest = rest[:len(name)], rest[len(name):]
 	}
 	return all
 }

@@ -44,9 +44,21 @@ type Recorder struct {
 }
 
 type stripe struct {
-	mu     sync.Mutex
-	rows   map[rowID]*row
-	drains uint64
+	mu sync.Mutex
+	// The rows lie side by side, where the garbage collector need not look at them.
+	rows   []row
+	places map[rowID]int
+	// edition changes with each drain. It is never 0.
+	edition uint64
+}
+
+// renew empties the stripe, and returns what it held.
+func (s *stripe) renew() (rows []row, places map[rowID]int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	rows, places = s.rows, s.places
+	s.rows, s.places, s.edition = make([]row, 0, len(rows)), make(map[rowID]int, len(rows)), s.edition+1
+	return rows, places
 }
 
 type rowID struct {
@@ -65,6 +77,9 @@ func Open(tallies store.Tallies) *Recorder {
 	r := &Recorder{
 		store: tallies, seed: maphash.MakeSeed(), writer: rand.Text(),
 		flushing: make(chan struct{}, 1), stop: stop, stopped: make(chan struct{}),
+	}
+	for i := range r.stripes {
+		r.stripes[i].renew()
 	}
 	go func() {
 		defer close(r.stopped)
@@ -91,9 +106,9 @@ func (r *Recorder) Close() error {
 type Tab struct {
 	stripe *stripe
 	// The stripe's lock guards the rest. row is good until the hour ends or the stripe is drained.
-	id     rowID
-	row    *row
-	drains uint64
+	id      rowID
+	row     int
+	edition uint64
 }
 
 // Tab returns a tab, which is safe for concurrent use and must not be copied after it.
@@ -102,30 +117,22 @@ func (r *Recorder) Tab(who Who) Tab {
 	return Tab{stripe: s, id: id}
 }
 
-// Add is Tab.Add, for one count.
-func (r *Recorder) Add(who Who, began time.Time, metric Metric, n int64) {
-	t := r.Tab(who)
-	t.Add(began, metric, n)
-}
-
 // Add counts n of a metric for a request that began at the given time. With
 // n at 0 it notes only that the key was used; a negative n corrects.
 func (t *Tab) Add(began time.Time, metric Metric, n int64) {
 	s, hour := t.stripe, hourOf(began)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if t.row == nil || t.id.hour != hour || t.drains != s.drains {
-		t.id.hour, t.drains = hour, s.drains
-		if t.row = s.rows[t.id]; t.row == nil {
-			if s.rows == nil {
-				s.rows = map[rowID]*row{}
-			}
-			t.row = new(row)
-			s.rows[t.id] = t.row
+	if t.id.hour != hour || t.edition != s.edition {
+		t.id.hour, t.edition = hour, s.edition
+		var found bool
+		if t.row, found = s.places[t.id]; !found {
+			t.row, s.places[t.id], s.rows = len(s.rows), len(s.rows), append(s.rows, row{})
 		}
 	}
-	t.row.counts[metric] += n
-	t.row.lastUse = max(t.row.lastUse, began.UnixMilli())
+	r := &s.rows[t.row]
+	r.counts[metric] += n
+	r.lastUse = max(r.lastUse, began.UnixMilli())
 }
 
 func hourOf(t time.Time) int64 { return t.Unix() / 3600 }
@@ -176,13 +183,9 @@ func (r *Recorder) drain() []store.Table {
 	fields, totals := map[place][]store.Field{}, map[int64]*counts{}
 	lastUse := store.Table{Name: lastUseTable, Highest: true}
 	for i := range r.stripes {
-		s := &r.stripes[i]
-		s.mu.Lock()
-		rows := s.rows
-		s.rows, s.drains = make(map[rowID]*row, len(rows)), s.drains+1
-		s.mu.Unlock()
-
-		for id, found := range rows {
+		rows, places := r.stripes[i].renew()
+		for id, at := range places {
+			found := &rows[at]
 			if totals[id.hour] == nil {
 				totals[id.hour] = new(counts)
 			}

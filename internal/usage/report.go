@@ -131,8 +131,8 @@ func (r *Recorder) LastUse(ctx context.Context, keys []Who) ([]int64, error) {
 	for i, who := range keys {
 		s, id := r.locate(who, now)
 		s.mu.Lock()
-		if found := s.rows[id]; found != nil {
-			times[i] = found.lastUse
+		if at, found := s.places[id]; found {
+			times[i] = s.rows[at].lastUse
 		}
 		s.mu.Unlock()
 		ids[i] = who.Key

@@ -66,7 +66,7 @@ func TestEveryCountArrivesOnceThroughFaults(t *testing.T) {
 			if key == "" {
 				tabs[r].Add(at, Admitted, 1)
 			} else {
-				r.Add(Who{Tenant: tenant, Key: key}, at, Admitted, 1)
+				new(r.Tab(Who{Tenant: tenant, Key: key})).Add(at, Admitted, 1)
 			}
 			for g := range want {
 				want[g][fmt.Sprint(at.Truncate(g.Length), key)]++
@@ -99,12 +99,12 @@ func TestRowsAndTotals(t *testing.T) {
 	r, now := Open(openFlaky(t)), time.Now()
 	defer func() { _ = r.Close() }()
 	key := Who{Tenant: "b", Key: "k", Issued: true}
-	r.Add(key, now, Admitted, 2)
-	r.Add(key, now, ExtraUnits, 7)
-	r.Add(key, now, Refused(problem.KeyLimit), 3)
-	r.Add(Who{}, now, Refused(problem.InvalidKey), 1)
+	new(r.Tab(key)).Add(now, Admitted, 2)
+	new(r.Tab(key)).Add(now, ExtraUnits, 7)
+	new(r.Tab(key)).Add(now, Refused(problem.KeyLimit), 3)
+	new(r.Tab(Who{})).Add(now, Refused(problem.InvalidKey), 1)
 	for i := range 2 * fieldsPerSheet {
-		r.Add(Who{Tenant: fmt.Sprint("a", i)}, now, WouldRefuse, 1)
+		new(r.Tab(Who{Tenant: fmt.Sprint("a", i)})).Add(now, WouldRefuse, 1)
 	}
 
 	q := Query{Grain: Daily, From: now, To: now.Add(time.Second)}

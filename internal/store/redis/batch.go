@@ -8,6 +8,7 @@ import (
 	"math"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
@@ -18,12 +19,12 @@ import (
 
 // The form of a batch and its reply, which counters.lua describes.
 const (
-	opBytes      = 1 + 2 + 3*8
 	counterBytes = 4*8 + 2
 	// bucketBytes is the size of a token bucket's value.
 	bucketBytes = 4 * 8
-	// shortCut marks, in a reply, an op that was taken in the windows of its Readings.
+	// These mark, in a reply, an op that was taken in the windows of its Readings.
 	shortCut = 2
+	asSeen   = 3
 )
 
 var (
@@ -41,7 +42,8 @@ var (
 // withConstants writes numbers into Lua, where a variable would cost an allocation in each call.
 func withConstants(source string) string {
 	for name, value := range map[string]int64{
-		"TAKE": int64(store.Take), "ADJUST": int64(store.Adjust), "SHORT_CUT": shortCut, "COUNTER_BYTES": counterBytes, "BUCKET_BYTES": bucketBytes,
+		"TAKE": int64(store.Take), "ADJUST": int64(store.Adjust), "SHORT_CUT": shortCut, "AS_SEEN": asSeen,
+		"COUNTER_BYTES": counterBytes, "BUCKET_BYTES": bucketBytes,
 		"COUNT_UP": int64(store.CountUp), "COUNT_DOWN": int64(store.CountDown), "TOKEN_BUCKET": int64(store.TokenBucket),
 		"HOLD_LIFE": store.HoldLife, "LEASE_SHARE": store.LeaseShare, "SMALLEST_LEASE": store.SmallestLease, "MAX_DEPTH": store.MaxDepth,
 	} {
@@ -50,13 +52,23 @@ func withConstants(source string) string {
 	return source
 }
 
-func (s *Store) countersCall(ctx context.Context, ops []store.Op, withBody bool) *goredis.IntSliceCmd {
-	now, day, count := time.Now().UnixMilli()+s.clockOffset.Load(), int64(-1), 0
-	for i := range ops {
-		count += len(ops[i].Counters)
-	}
-	keys := make([]string, 0, count)
-	packed := make([]byte, 8, 8+opBytes*len(ops)+counterBytes*count)
+// call is a run of ops as a command. Its room is used again once the reply is in.
+type call struct {
+	*goredis.IntSliceCmd
+	keys   []string
+	packed []byte
+	args   []any
+}
+
+var spareCalls = sync.Pool{New: func() any { return new(call) }}
+
+// NoRetry stops go-redis from resending the command after a timeout or EOF.
+func (*call) NoRetry() bool { return true }
+
+func (s *Store) newCall(ctx context.Context, ops []store.Op, withBody bool) *call {
+	now, day := time.Now().UnixMilli()+s.clockOffset.Load(), int64(-1)
+	c := spareCalls.Get().(*call)
+	keys, packed := c.keys[:0], appendNumbers(c.packed[:0], day)
 	for i := range ops {
 		op := &ops[i]
 		packed = binary.LittleEndian.AppendUint16(append(packed, byte(op.Verb)), uint16(len(op.Counters)))
@@ -81,7 +93,9 @@ func (s *Store) countersCall(ctx context.Context, ops []store.Op, withBody bool)
 		}
 	}
 	appendNumbers(packed[:0], day)
-	return goredis.NewIntSliceCmd(ctx, append(countersScript.call(withBody, keys), packed, s.prefix+"keygate:leased:")...)
+	args := append(countersScript.appendCall(c.args[:0], withBody, keys), packed, s.prefix+"keygate:leased:")
+	*c = call{goredis.NewIntSliceCmd(ctx, args...), keys, packed, args}
+	return c
 }
 
 // seenUntil is when the first of the windows that the node has seen ends, or 0
@@ -130,6 +144,11 @@ func (s *Store) readCounters(ops []store.Op, reply []int64) error {
 	for i := range ops {
 		op, n := &ops[i], len(ops[i].Readings)
 		switch op.Now = now; {
+		case len(reply) > 0 && reply[0] == asSeen:
+			for j, r := range op.Readings {
+				op.Readings[j] = store.Reading{Used: r.Used + op.Units, At: r.At}
+			}
+			op.Taken, reply = true, reply[1:]
 		case len(reply) > n && reply[0] == shortCut:
 			for j, used := range reply[1 : 1+n] {
 				if op.Readings[j] = (store.Reading{Used: used, At: op.Readings[j].At}); op.Counters[j].Kind == store.TokenBucket {

@@ -33,11 +33,11 @@ func (s *Store) Apply(ctx context.Context, ops []store.Op) {
 	}
 	// Only a run that provably did nothing is sent again.
 	for attempt, body := 0, false; len(runs) > 0 && attempt < 3; attempt++ {
-		calls := make([]*goredis.IntSliceCmd, len(runs))
+		calls := make([]*call, len(runs))
 		pipe := s.client.Pipeline()
 		for i, run := range runs {
-			calls[i] = s.countersCall(ctx, run, body)
-			_ = pipe.Process(ctx, unrepeatable{calls[i]}) // this only queues
+			calls[i] = s.newCall(ctx, run, body)
+			_ = pipe.Process(ctx, calls[i]) // this only queues
 		}
 		_, pipeErr := pipe.Exec(ctx)
 		s.noteFailure(pipeErr)
@@ -46,6 +46,7 @@ func (s *Store) Apply(ctx context.Context, ops []store.Op) {
 		for i, run := range runs {
 			reply, err := calls[i].Result()
 			if err == nil {
+				spareCalls.Put(calls[i])
 				err = s.readCounters(run, reply)
 			}
 			// A slot that has no master goes to any node, and is not that node's failure.
@@ -62,8 +63,3 @@ func (s *Store) Apply(ctx context.Context, ops []store.Op) {
 		runs = again
 	}
 }
-
-// unrepeatable stops go-redis from resending a command after a timeout or EOF.
-type unrepeatable struct{ *goredis.IntSliceCmd }
-
-func (unrepeatable) NoRetry() bool { return true }

@@ -12,8 +12,9 @@
 -- for each of its counters: limit, mark, burst, ends, kind, shadow. The mark is a
 -- take's last reading, or an adjustment's window. A fixed window ends at minus its length.
 -- Reply: the time; then for each op: taken, lease; and for each of its counters:
--- used, at, held, short. An op that took the short cut gives SHORT_CUT, and each
--- counter's used alone. On the wrong day nothing runs, and the reply is the time alone.
+-- used, at, held, short. An op that took the short cut gives SHORT_CUT and each
+-- counter's used, or only AS_SEEN if all were windows that nobody else had touched.
+-- On the wrong day nothing runs, and the reply is the time alone.
 
 -- packBucket returns a token bucket's value, and the time at which it expires.
 local function packBucket(used, at, held, heldUntil, limit)
@@ -39,18 +40,19 @@ local lastUsed, lastLimit, value, expiry
 
 while offset <= #packed do
   local verb, count, units, lease, seenUntil, countersAt = unpack('<BHddd', packed, offset)
-  local fits, tried, hasBuckets = now < seenUntil, 0, false
-  reply[size + 1] = SHORT_CUT
+  local fits, tried, asSeen, hasBuckets = now < seenUntil, 0, true, false
   while fits and tried < count do
     local limit, seen, burstAt = unpack('<dd', packed, countersAt + tried * COUNTER_BYTES)
     local name, used = keys[key + tried + 1], 0
     if seen > 0 then
       used = units == 1 and pcall('INCR', name) or pcall('INCRBY', name, string.format('%d', units))
-      if type(used) ~= 'number' then
-        fits = false
-        break
+      if used ~= seen + units then
+        if type(used) ~= 'number' then
+          fits = false
+          break
+        end
+        fits, asSeen = used <= limit and used - units > seen, false
       end
-      fits = used <= limit and used - units >= seen
     else
       local old, burst, ends = pcall('GET', name), unpack('<dd', packed, burstAt)
       if old and #old == BUCKET_BYTES then
@@ -60,14 +62,16 @@ while offset <= #packed do
         fits = false
       end
       local weight = 0 - ends
-      used, hasBuckets = (used > 0 and used or 0) + units * weight, true
+      used, asSeen, hasBuckets = (used > 0 and used or 0) + units * weight, false, true
       fits = fits and used <= burst * weight
     end
     tried = tried + 1
     reply[size + 1 + tried] = used
   end
 
-  if fits then
+  if fits and asSeen then
+    reply[size + 1], size = AS_SEEN, size + 1
+  elseif fits then
     for i = 1, hasBuckets and count or 0 do
       local limit, seen = unpack('<dd', packed, countersAt + (i - 1) * COUNTER_BYTES)
       if seen == 0 then
@@ -78,11 +82,12 @@ while offset <= #packed do
         redis.call('SET', keys[key + i], value, 'PXAT', expiry)
       end
     end
-    size = size + 1 + count
+    reply[size + 1], size = SHORT_CUT, size + 1 + count
   else
     rules = rules or loadRules(now, reply)
     size = rules(verb, count, units, lease, countersAt, key, size, tried)
   end
   offset, key = countersAt + count * COUNTER_BYTES, key + count
 end
+reply[size + 1] = nil -- Redis reads no further
 return reply

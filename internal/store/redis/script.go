@@ -14,10 +14,9 @@ func newScript(source string) script {
 	return script{source, goredis.NewScript(source).Hash()}
 }
 
-// call returns the start of a command, up to its arguments. Sending the body
+// appendCall appends the start of a command, up to its arguments. Sending the body
 // also loads the script on whichever server runs it.
-func (s script) call(withBody bool, keys []string) []any {
-	args := make([]any, 0, len(keys)+12)
+func (s script) appendCall(args []any, withBody bool, keys []string) []any {
 	if withBody {
 		args = append(args, "eval", s.source, len(keys))
 	} else {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"crypto/rand"
 	"hash/maphash"
+	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
 
@@ -204,6 +206,8 @@ func (r *Recorder) drain() []store.Table {
 		fields[place{hour, totalsTable}] = total.appendFields(nil, Who{})
 	}
 
+	// In order, so that each sheet rewrites only its own part of the embedded store's table.
+	slices.SortFunc(lastUse.Fields, func(a, b store.Field) int { return strings.Compare(a.Name, b.Name) })
 	tables := []store.Table{lastUse}
 	for at, fields := range fields {
 		for _, g := range []Grain{Hourly, Daily} {

@@ -23,7 +23,7 @@ const (
 
 	// missGrace lets one look at the store answer for all unknown keys that come
 	// within it. In exchange, a new key is handed out only this long after its commit.
-	missGrace = 3 * time.Millisecond
+	missGrace = 10 * time.Millisecond
 )
 
 var (

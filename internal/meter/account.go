@@ -56,7 +56,7 @@ func (a *Account) Open(m *Meter, groupName string, counters []store.Counter) {
 		a.place = m.direct.Place(groupName)
 		return
 	}
-	g := m.openGroup(groupName)
+	g := m.openGroup(groupName, len(counters))
 	a.group, a.views = g, a.firstViews[:0]
 	g.mu.Lock()
 	defer g.mu.Unlock()

@@ -36,19 +36,22 @@ type group struct {
 	storeNow int64
 	heardAt  time.Time
 
-	// The first views and the first job to wait lie within the group, as an account's slices do.
-	firstWaiting [1]*job
-	firstViews   [2]view
+	// firstViews has room for those of the first account, so most groups need no map.
+	firstViews []view
+	// The usual group's slices lie within it, as an account's do.
+	waitingRoom [1]*job
+	viewRoom    [2]view
 }
 
-// openGroup returns a group, for one more account.
-func (m *Meter) openGroup(name string) *group {
+// openGroup returns a group, for one more account with so many counters.
+func (m *Meter) openGroup(name string, counters int) *group {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	g := m.groups[name]
 	if g == nil {
 		g = &group{meter: m, name: name}
-		g.waiting, m.groups[name] = g.firstWaiting[:0], g
+		g.waiting, g.firstViews = g.waitingRoom[:0], slices.Grow(g.viewRoom[:0], counters)[:counters]
+		m.groups[name] = g
 	}
 	g.accounts++
 	return g

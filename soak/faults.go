@@ -19,6 +19,11 @@ var faults = []fault{
 		master.Stop()
 		master.StartAsMaster()
 	}},
+	{"restart the master just as it is given up", func(_ testbed.TB, _ *testbed.Sentinel, master *testbed.Redis) {
+		master.Stop()
+		time.Sleep(testbed.SentinelPatience + rand.N(testbed.SentinelPatience/4))
+		master.StartAsMaster()
+	}},
 	{"kill the master", func(_ testbed.TB, group *testbed.Sentinel, master *testbed.Redis) {
 		master.Kill()
 		group.AwaitSuccessor(master)
@@ -63,13 +68,22 @@ func (s *soak) disturb(deadline time.Time, random *rand.Rand) {
 }
 
 func (s *soak) inject(f fault) {
-	master, began := s.group.AwaitWhole(), time.Now()
-	s.t.Logf("%s  %s", began.Format(time.TimeOnly), f.name)
+	master := s.group.AwaitWhole()
+	s.t.Logf("%s  %s", time.Now().Format(time.TimeOnly), f.name)
 	s.faults++
 	f.inject(s.t, s.group, master)
-	injected := time.Now()
-	if s.group.AwaitWhole() != master {
-		// Nodes take a moment more to leave the old master.
-		s.ledger.record(func() { s.ledger.failovers = append(s.ledger.failovers, span{began, injected.Add(spread)}) })
+	s.group.AwaitWhole()
+}
+
+// watchFailovers notes each one as the Sentinels report it, since they also
+// hold elections that no fault asked for.
+func (s *soak) watchFailovers(ctx context.Context) {
+	for last := s.group.Epoch(); ctx.Err() == nil; time.Sleep(50 * time.Millisecond) {
+		if epoch, now := s.group.Epoch(), time.Now(); epoch > last {
+			last = epoch
+			s.t.Logf("%s  the Sentinels have a new master", now.Format(time.TimeOnly))
+			// The promotion came a moment before, and nodes take a moment to leave the old master.
+			s.ledger.record(func() { s.ledger.failovers = append(s.ledger.failovers, span{now.Add(-spread), now.Add(spread)}) })
+		}
 	}
 }

@@ -62,6 +62,7 @@ func (s *soak) run(duration time.Duration, seed uint64) {
 			clients.Go(func() { s.spend(load, t, key.Secret, node) })
 		}
 	}
+	clients.Go(func() { s.watchFailovers(load) })
 	var keys []*issued
 	clients.Go(func() { keys = s.changeKeys(load, rand.New(rand.NewPCG(seed, 1))) })
 

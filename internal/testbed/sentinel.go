@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 )
@@ -15,13 +16,16 @@ import (
 // SentinelMasterName is the name under which the sentinels know the group.
 const SentinelMasterName = "keygate"
 
+// SentinelPatience is the silence after which the sentinels give up a master.
+const SentinelPatience = time.Second
+
 const sentinelConfig = `sentinel monitor %[1]s 127.0.0.1 %[2]d 2
-sentinel down-after-milliseconds %[1]s 1000
+sentinel down-after-milliseconds %[1]s %[3]d
 sentinel failover-timeout %[1]s 3000
 `
 
 // Sentinel is a master, two replicas and three sentinels that fail over after
-// one second of silence.
+// SentinelPatience.
 type Sentinel struct {
 	Servers   []*Redis // the first starts as the master
 	Sentinels []*Redis
@@ -65,7 +69,7 @@ func (s *Sentinel) addSentinel(master *Redis) {
 	s.t.Helper()
 	r := reserveServer(s.t, "sentinel")
 	config := filepath.Join(r.dir, "sentinel.conf")
-	must(s.t, os.WriteFile(config, fmt.Appendf(nil, sentinelConfig, SentinelMasterName, master.port), 0o600))
+	must(s.t, os.WriteFile(config, fmt.Appendf(nil, sentinelConfig, SentinelMasterName, master.port, SentinelPatience.Milliseconds()), 0o600))
 	r.args = append([]string{config, "--sentinel"}, r.args...)
 	r.Start()
 	watcher := redis.NewSentinelClient(&redis.Options{Addr: r.Addr()})

@@ -32,6 +32,13 @@ func (s *Sentinel) AwaitWhole() (master *Redis) {
 	return master
 }
 
+// Epoch rises with each failover that the last Sentinel hears of. It is 0 if that one does not answer.
+func (s *Sentinel) Epoch() int {
+	state := s.watchers[len(s.watchers)-1].Master(context.Background(), SentinelMasterName).Val()
+	epoch, _ := strconv.Atoi(state["config-epoch"])
+	return epoch
+}
+
 // AwaitSuccessor waits until the Sentinels have replaced a master.
 func (s *Sentinel) AwaitSuccessor(old *Redis) {
 	s.t.Helper()
@@ -63,7 +70,7 @@ func StartLoneSentinel(t TB, masterPort int, extraArgs ...string) *Redis {
 	t.Helper()
 	r := reserveServer(t, "sentinel")
 	config := filepath.Join(r.dir, "sentinel.conf")
-	must(t, os.WriteFile(config, fmt.Appendf(nil, sentinelConfig, SentinelMasterName, masterPort), 0o600))
+	must(t, os.WriteFile(config, fmt.Appendf(nil, sentinelConfig, SentinelMasterName, masterPort, SentinelPatience.Milliseconds()), 0o600))
 	r.args = slices.Concat([]string{config, "--sentinel"}, r.args, extraArgs)
 	r.Start()
 	return r

@@ -167,6 +167,7 @@ func TestCLIReportsUsageInEachFormat(t *testing.T) {
 	for _, flag := range []string{"--csv", "--format=csv"} {
 		mentions(t, sh.run("usage", "--from", "2020-01-01", flag), "start,tenant,key_id,", "acme,"+key.ID+",1,1,")
 	}
+	mentions(t, sh.run("usage", "--per", "tenant", "--csv"), "acme,,1,1,")
 	type row struct{ Admitted int }
 	if got := shellJSON[testbed.Page[row]](sh, "usage", "--by", "hour").Items; !slices.Equal(got, []row{{1}}) {
 		t.Errorf("got the rows %v", got)

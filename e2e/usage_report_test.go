@@ -39,19 +39,23 @@ func TestUsageComesPerKeyByHourAndByDayBetweenFromAndTo(t *testing.T) {
 			if got := billsByKey(rows); !maps.Equal(got, want) {
 				t.Errorf("by %s the usage is %+v, want %+v", by, got, want)
 			}
+			sum := map[string]bill{"": {admitted: 5, units: 9, refused: 5, overKey: 1, overTenant: 2, outOfScope: 2}}
+			if got := billsByKey(operator.usageRows("per=tenant&by=" + by)); !maps.Equal(got, sum) {
+				t.Errorf("by %s the tenant's usage is %+v, want %+v", by, got, sum)
+			}
 		}
 
 		date := func(days int) string { return day.AddDate(0, 0, days).Format(time.DateOnly) }
 		for query, rows := range map[string]int{
 			"from=" + date(0) + "&to=" + date(1): 2, "to=" + date(0) + "T00:00:01Z": 2,
-			"to=" + date(0): 0, "from=" + date(1): 0, "tenant=acm": 0,
+			"to=" + date(0): 0, "from=" + date(1): 0, "tenant=acm": 0, "per=key": 2, "per=tenant": 1,
 		} {
 			if got := operator.usageRows(query); len(got) != rows {
 				t.Errorf("?%s gives %+v, want %d rows", query, got, rows)
 			}
 		}
 		for query, phrase := range map[string]string{
-			"by=week": "by:", "from=monday": "from:", "format=xml": "format:", "from=" + date(0) + "&to=" + date(0): "to:",
+			"by=week": "by:", "per=tier": "per:", "from=monday": "from:", "format=xml": "format:", "from=" + date(0) + "&to=" + date(0): "to:",
 		} {
 			operator.cannot("GET", "/usage?"+query, "", http.StatusBadRequest, phrase)
 		}

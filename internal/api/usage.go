@@ -19,7 +19,7 @@ import (
 
 // usage streams its rows, so that a month of all tenants needs the memory of one day.
 func (c *call) usage() error {
-	query, err := c.query("tenant", "from", "to", "by", "format")
+	query, err := c.query("tenant", "from", "to", "by", "per", "format")
 	if err != nil {
 		return err
 	}
@@ -76,6 +76,9 @@ func usageQuery(query url.Values, now time.Time) (q usage.Query, err error) {
 		q.Grain = usage.Hourly
 	default:
 		return q, badRequest("by: give hour or day")
+	}
+	if q.PerTenant = query.Get("per") == "tenant"; !q.PerTenant && cmp.Or(query.Get("per"), "key") != "key" {
+		return q, badRequest("per: give key or tenant")
 	}
 	// With no start, a report covers the last day by hour, or the calendar month by day.
 	end := now

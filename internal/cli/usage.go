@@ -20,16 +20,17 @@ func (a *app) usage() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "usage [TENANT]",
 		Short: "Reports what each key used, by day or by hour",
-		Long: `Reports the requests admitted and refused, and the units charged, for each key and
-period. Periods are in UTC. Without --from it covers the calendar month by day,
-or the last 24 hours by hour. A report that is cut off ends with exit code 6.`,
+		Long: `Reports the requests admitted and refused, and the units charged, for each key (or
+tenant) and period. Periods are in UTC. Without --from it covers the calendar month
+by day, or the last 24 hours by hour. A report that is cut off ends with exit code 6.`,
 		Example: `  caddy keygate usage --tenant acme --by hour
-  caddy keygate usage --from 2030-01-01 --to 2030-02-01 --csv > january.csv`,
+  caddy keygate usage --from 2030-01-01 --to 2030-02-01 --per tenant --csv > january.csv`,
 	}
 	flags := cmd.Flags()
 	flags.String("from", "", "the start: a date or an RFC 3339 `time`")
 	flags.String("to", "", "the first `time` that is left out")
 	flags.String("by", "day", "the `period` of a row: day or hour")
+	flags.String("per", "key", "`whom` a row is for: key, or tenant to add up its keys")
 	flags.Bool("csv", false, "print CSV that is safe to open in a spreadsheet")
 	flags.String("format", "", "the `format`: table, json or csv")
 	return filteredByTenant(cmd, func(query url.Values) error {
@@ -37,7 +38,7 @@ or the last 24 hours by hour. A report that is cut off ends with exit code 6.`,
 		if err != nil {
 			return err
 		}
-		for _, name := range []string{"from", "to", "by"} {
+		for _, name := range []string{"from", "to", "by", "per"} {
 			if f := cmd.Flag(name); f.Changed && f.Value.String() == "" {
 				return misuse("--%s is empty", name)
 			} else if f.Changed {

@@ -14,7 +14,7 @@ import (
 
 const readTimeout = 10 * time.Second
 
-// Row is what one key did in one period.
+// Row is what one key, or one tenant, did in one period.
 type Row struct {
 	Start  time.Time `json:"start"`
 	Tenant string    `json:"tenant"`
@@ -50,6 +50,8 @@ type Query struct {
 	From, To time.Time
 	// Tenant keeps one tenant's rows.
 	Tenant string
+	// PerTenant adds up each tenant's keys, in a row with no key.
+	PerTenant bool
 	// Totals gives one row a period for all traffic, with or without a key.
 	Totals bool
 }
@@ -81,7 +83,7 @@ func (r *Recorder) Report(ctx context.Context, q Query, visit func([]Row) error)
 		if len(tables) < tablesPerPeriod && start.Add(g.Length).Before(to) {
 			continue
 		}
-		rows, err := read(ctx, r.store, tables, starts, prefix)
+		rows, err := read(ctx, r.store, tables, starts, prefix, q.PerTenant)
 		if err == nil {
 			err = visit(rows)
 		}
@@ -93,7 +95,7 @@ func (r *Recorder) Report(ctx context.Context, q Query, visit func([]Row) error)
 	return nil
 }
 
-func read(ctx context.Context, tallies store.Tallies, tables []string, starts []time.Time, prefix string) ([]Row, error) {
+func read(ctx context.Context, tallies store.Tallies, tables []string, starts []time.Time, prefix string, perTenant bool) ([]Row, error) {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
 	type place struct {
@@ -108,11 +110,15 @@ func read(ctx context.Context, tallies store.Tallies, tables []string, starts []
 		if err != nil || n == 0 {
 			return
 		}
-		i, found := index[place{table, field[:cut]}]
+		who := field[:cut]
+		if perTenant {
+			who, _, _ = strings.Cut(who, "\t")
+		}
+		i, found := index[place{table, who}]
 		if !found {
-			tenant, key, _ := strings.Cut(field[:cut], "\t")
+			tenant, key, _ := strings.Cut(who, "\t")
 			i, rows = len(rows), append(rows, Row{Start: starts[table], Tenant: tenant, KeyID: key})
-			index[place{table, field[:cut]}] = i
+			index[place{table, who}] = i
 		}
 		rows[i].add(Metric(metric), n)
 	})

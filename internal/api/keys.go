@@ -99,11 +99,11 @@ func (c *call) findKey() error {
 	if err != nil {
 		return err
 	}
-	k, t := x.Find(registry.HashOf(strings.TrimSpace(secret.Key)))
+	k := x.Find(registry.HashOf(strings.TrimSpace(secret.Key)))
 	if k == nil {
 		return registry.ErrNoKey
 	}
-	return c.replyKey(k.View(t))
+	return c.replyKey(k.View(x.Tenant(k.Tenant)))
 }
 
 func (c *call) updateKey() error {

@@ -54,7 +54,7 @@ func (f follower) state(key KeyView) string {
 	if err := f.Complete(time.Now()); err != nil {
 		return err.Error()
 	}
-	switch k, _ := f.Index().Find(HashOf(key.Key)); {
+	switch k := f.Index().Find(HashOf(key.Key)); {
 	case k == nil:
 		return "unknown"
 	case k.Works(Now()):

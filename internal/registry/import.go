@@ -125,11 +125,11 @@ func (im *Import) mergeTenant(t *Tenant, count *ImportResult) *Tenant {
 
 // mergeKey returns the record to write for a key of the file, or nil. A list's new key has no id yet.
 func (im *Import) mergeKey(k *Incoming, count *ImportResult) (*Key, error) {
-	stored, _ := im.index.Find(k.Hash)
+	stored := im.index.Find(k.Hash)
 	switch {
 	case stored == nil:
 		fresh := im.placed(k)
-		if known, _ := im.held.Find(k.Hash); known != nil && fresh.keepEnded(known) != fresh {
+		if known := im.held.Find(k.Hash); known != nil && fresh.keepEnded(known) != fresh {
 			count.KeptRevoked++
 			return fresh.keepEnded(known), nil
 		}
@@ -245,7 +245,7 @@ func (im *Import) LastUses() iter.Seq2[string, int64] {
 			if k.LastUse == 0 {
 				continue
 			}
-			if stored, _ := im.index.Find(k.Hash); stored != nil && !yield(stored.ID, int64(k.LastUse)) {
+			if stored := im.index.Find(k.Hash); stored != nil && !yield(stored.ID, int64(k.LastUse)) {
 				return
 			}
 		}

@@ -16,14 +16,14 @@ import (
 func (im *Import) notes(renamed int) []string {
 	var differing, ended, expired, stray, admins, left int
 	for _, k := range im.file.Keys {
-		stored, t := im.index.Find(k.Hash)
+		stored := im.index.Find(k.Hash)
 		switch {
 		case k.RevokedAt != 0:
 			if stored == nil {
 				ended++
 			}
 		case stored != nil:
-			if stored.ReplacedBy() == "" && (!sameSettings(stored, &k.Key) || k.Tier != "" && k.Tier != t.TierOf(stored)) {
+			if stored.ReplacedBy() == "" && (!sameSettings(stored, &k.Key) || k.Tier != "" && k.Tier != im.index.Tenant(stored.Tenant).TierOf(stored)) {
 				differing++
 			}
 		case !k.Works(im.file.now):
@@ -36,7 +36,7 @@ func (im *Import) notes(renamed int) []string {
 	}
 	if im.held != im.index {
 		for k := range im.held.Keys("", "") {
-			if stored, _ := im.index.Find(k.Hash); stored == nil && k.Works(im.file.now) && im.file.byHash[k.Hash] == nil {
+			if im.index.Find(k.Hash) == nil && k.Works(im.file.now) && im.file.byHash[k.Hash] == nil {
 				left++
 			}
 		}

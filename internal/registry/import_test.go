@@ -68,8 +68,8 @@ func (f follower) rotateNow(key KeyView) KeyView {
 }
 
 func (f follower) stored(key KeyView) KeyView {
-	k, t := f.Index().Find(HashOf(key.Key))
-	return k.View(t)
+	k, t := f.Index().FindPacked(HashOf(key.Key))
+	return k.Unpack().View(t.Unpack())
 }
 
 // imports also holds the forecast against the result, and returns the notes.

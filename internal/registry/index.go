@@ -103,10 +103,10 @@ func (x *Index) FindPacked(hash Hash) (PackedKey, PackedTenant) {
 	return "", ""
 }
 
-// Find is FindPacked, unpacked.
-func (x *Index) Find(hash Hash) (*Key, *Tenant) {
-	k, t := x.FindPacked(hash)
-	return k.Unpack(), t.Unpack()
+// Find returns a key by its hash, or nil.
+func (x *Index) Find(hash Hash) *Key {
+	k, _ := x.FindPacked(hash)
+	return k.Unpack()
 }
 
 // PackedTenant returns a tenant, or "".

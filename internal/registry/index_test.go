@@ -65,7 +65,8 @@ func TestAnIndexListsAndFindsAsPlainMapsDo(t *testing.T) {
 			if !slices.Equal(gotKeys, wantKeys) || !slices.Equal(gotTenants, wantTenants) {
 				t.Fatalf("listed %q and %q; want %q and %q", gotKeys, gotTenants, wantKeys, wantTenants)
 			}
-			k, owner := x.Find(HashOf(id))
+			_, packed := x.FindPacked(HashOf(id))
+			k, owner := x.Find(HashOf(id)), packed.Unpack()
 			if want, stored := tenantOf[id]; (k != nil) != stored || stored && (k.ID != id || owner.ID != want) || !reflect.DeepEqual(x.Key(id), k) {
 				t.Fatalf("%s led to %+v of %+v", id, k, owner)
 			}

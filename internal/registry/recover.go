@@ -74,7 +74,7 @@ func (x *Index) carryOver(old *Index) (keys, tenants []string) {
 		tenants = append(tenants, known.ID)
 	}
 	for known := range old.Keys("", "") {
-		switch k, _ := x.Find(known.Hash); {
+		switch k := x.Find(known.Hash); {
 		case k == nil && x.Key(known.ID) == nil:
 			k = known
 			k.Tier, k.Moves = old.Tenant(k.Tenant).TierOf(k), cmp.Or(x.Tenant(k.Tenant), old.Tenant(k.Tenant)).Moves

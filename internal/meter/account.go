@@ -120,7 +120,7 @@ func (a *Account) Charge(units int64, d *Decision) error {
 func (a *Account) take(units int64, d *Decision, now time.Time) error {
 	g := a.group
 	g.mu.Lock()
-	a.demand.note(units, now)
+	a.demand.note(units, now.Sub(a.meter.started))
 	if answered, err := a.answerLocally(units, d, now); answered {
 		g.mu.Unlock()
 		return err

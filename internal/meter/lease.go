@@ -11,6 +11,8 @@ const (
 	leaseLife = store.LeaseLife * time.Millisecond
 	// busyRate is the requests a second from which an account asks for leases.
 	busyRate = 20
+	// A lease that lives out its time for fewer requests than this shows that the account is no longer busy.
+	fewestServed = 3
 	// Leases end on a common beat, so that many go back and are renewed in a few calls.
 	leaseBeat = leaseLife / 5
 	// leaseMargin keeps most leases from running out off the beat.
@@ -25,24 +27,27 @@ const (
 // Everything in this file needs the group's lock.
 type lease struct {
 	size, left int64
+	served     int
 	expires    time.Time
 	timer      *time.Timer
 	// from holds the counters as they were when it was granted.
 	from []store.Reading
 }
 
-// demand is an account's traffic in this second and the one before.
+// demand is an account's traffic in this second and the one before, since its
+// last pause. Times count from the meter's start.
 type demand struct {
-	since      time.Time
-	this, last struct{ requests, units int64 }
+	since, latest time.Duration
+	this, last    struct{ requests, units int64 }
 }
 
-func (d *demand) note(units int64, now time.Time) {
-	if age := now.Sub(d.since); age >= 2*time.Second {
+func (d *demand) note(units int64, now time.Duration) {
+	if now-d.latest > leaseLife {
 		*d = demand{since: now}
-	} else if age >= time.Second {
+	} else if now-d.since >= time.Second {
 		*d = demand{since: now, last: d.this}
 	}
+	d.latest = now
 	d.this.requests++
 	d.this.units += units
 }
@@ -54,7 +59,7 @@ func (a *Account) wantLease(now time.Time) int64 {
 	if a.closed || a.asking || a.lease != nil || a.meter.options.NoLeases || max(d.this.requests, d.last.requests) <= busyRate {
 		return 0
 	}
-	lives := max(float64(now.Sub(d.since))/float64(leaseLife), 1)
+	lives := max(float64(now.Sub(a.meter.started)-d.since)/float64(leaseLife), 1)
 	recent := max(float64(d.this.units)/lives, float64(d.last.units)*leaseLife.Seconds())
 	return int64(min(recent*leaseMargin, float64(d.this.units+d.last.units), store.MaxCount))
 }
@@ -103,7 +108,7 @@ func (a *Account) spendLease(units int64, d *Decision, now time.Time) bool {
 		a.endLease(now)
 		return false
 	}
-	l.left -= units
+	l.left, l.served = l.left-units, l.served+1
 	a.addUnspent(l, -units)
 	d.begin(true, a.group.now(now), len(a.counters))
 	for i, v := range a.views {
@@ -122,6 +127,9 @@ func (a *Account) spendLease(units int64, d *Decision, now time.Time) bool {
 func (a *Account) endLease(now time.Time) {
 	if a.lease == nil {
 		return
+	}
+	if a.lease.served < fewestServed && !now.Before(a.lease.expires) {
+		a.demand = demand{since: now.Sub(a.meter.started), latest: a.demand.latest}
 	}
 	j := a.newJob(store.Adjust, -a.lease.left, nil)
 	j.op.Lease, j.op.Readings = a.lease.size, append(j.op.Readings, a.lease.from...)

@@ -234,6 +234,26 @@ func TestRemainingIsExactOnOneNode(t *testing.T) {
 	})
 }
 
+func TestRemainingIsExactAcrossNodesSoonAfterARush(t *testing.T) {
+	for name, tc := range map[string]struct{ pause, pace, exactAfter time.Duration }{
+		"a client that pauses":     {leaseLife + retryEvery, 30 * time.Millisecond, 0},
+		"a client that slows down": {0, 70 * time.Millisecond, 3 * leaseLife},
+	} {
+		story(t, func(t *testing.T, _ *remote, node func() *Meter) {
+			nodes := []*Account{open(node(), "t", "k", 100_000), open(node(), "t", "k", 100_000)}
+			left := int64(100_000 - admitted(t, nodes[0], 300) - admitted(t, nodes[1], 300))
+			time.Sleep(tc.pause)
+			for i := range 30 {
+				left--
+				if got := charge(t, nodes[i%2]).Limits[0].Remaining; got != left && time.Duration(i)*tc.pace >= tc.exactAfter {
+					t.Fatalf("%s: request %d is told that %d are left, not %d", name, i, got, left)
+				}
+				time.Sleep(tc.pace)
+			}
+		})
+	}
+}
+
 func TestANodeWaitsForTheLeaseOfASilentOne(t *testing.T) {
 	story(t, func(t *testing.T, _ *remote, node func() *Meter) {
 		silent, other := open(node(), "t", "k", 2000), open(node(), "t", "k", 2000)

@@ -74,7 +74,8 @@ func (h *Handler) charge(p *passage, zones plan.Zones, denial *problem.Problem) 
 
 // shortLimit returns the limit that lacked the room, or nil, and when all such
 // limits will have it. A shadow limit counts only if no real one refused. One that
-// can never hold the cost comes first, then the tenant's, then the key's.
+// can never hold the cost comes first, then the tenant's, then the key's, and of
+// equals the one with the longer wait.
 func shortLimit(account *node.Account, d *meter.Decision, units int64) (limit *node.Limit, retryAt int64) {
 	rank := func(l *node.Limit) (rank int) {
 		if units > l.Size() {
@@ -85,10 +86,11 @@ func shortLimit(account *node.Account, d *meter.Decision, units int64) (limit *n
 		}
 		return rank
 	}
+	var ownRetryAt int64
 	for i, s := range d.Limits {
 		if l := account.Limits[i]; s.Short && l.Shadow == d.Admitted {
-			if limit == nil || rank(l) > rank(limit) {
-				limit = l
+			if limit == nil || cmp.Or(cmp.Compare(rank(l), rank(limit)), cmp.Compare(s.RetryAt, ownRetryAt)) > 0 {
+				limit, ownRetryAt = l, s.RetryAt
 			}
 			retryAt = max(retryAt, s.RetryAt)
 		}

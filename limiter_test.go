@@ -143,6 +143,15 @@ func TestRetryAfterOutlastsEveryLimitThatRefused(t *testing.T) {
 	})
 }
 
+func TestOfTwoLimitsThatRefuseTheSlowerIsNamed(t *testing.T) {
+	onBothStores(t, `[{"count": 1, "window": "30s"}, {"count": 1, "window": "1h"}]`, func(g gate) {
+		w := g.answers(g.chain(ok, `{}`), g.key("acme"), "200 0", "tenant_limit 0")
+		if !strings.Contains(w.Body.String(), "1 per 1h") {
+			g.Errorf("the body is %s", w.Body)
+		}
+	})
+}
+
 func TestACostThatCanNeverFitSaysSo(t *testing.T) {
 	onBothStores(t, `[{"count": 9}, {"count": 4, "per": "key"}]`, func(g gate) {
 		w := g.answers(g.chain(ok, `{"costs": [{"cost": 5}]}`), g.key("acme"), "key_limit 4")

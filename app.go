@@ -130,7 +130,10 @@ func (a *App) Start() error {
 	// which in an outage may be the only copy.
 	before := activeApp()
 	var inherited *registry.Index
-	if before != nil && before.store.sameData(a.store) && before.node.Load().Registry.Loaded() {
+	if before != nil && !before.store.sameData(a.store) {
+		a.log.Warn("this config names another store, so the keys and counts of the one before no longer apply",
+			zap.Stringer("before", before.store), zap.Stringer("store", a.store))
+	} else if before != nil && before.node.Load().Registry.Loaded() {
 		inherited = before.node.Load().Registry.Index()
 	}
 	pooled, shared, err := nodes.LoadOrNew(a.store, func() (caddy.Destructor, error) { return a.store.open(settings, inherited) })

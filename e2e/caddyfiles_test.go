@@ -82,5 +82,13 @@ func TestTheExampleGoesFromANewKeyToA429(t *testing.T) {
 		refused(t, node.Get("/", key), "tenant_limit")
 
 		admittedWith(t, node.Get("/", issue(node, "globex", "team")), 1000, 999)
+
+		if r.redis != nil {
+			// As from a shell that lacks the variable.
+			mentions(t, fmt.Sprint(node.TryReload(strings.ReplaceAll(example, "KEYGATE_STORE", "UNSET"))), "names no store")
+			refused(t, node.Get("/", key), "tenant_limit")
+			node.Reload(strings.ReplaceAll(example, "KEYGATE_STORE", "UNSET:embedded"))
+			mentions(t, node.Log(), "names another store")
+		}
 	})
 }

@@ -55,7 +55,8 @@ func TestUsageComesPerKeyByHourAndByDayBetweenFromAndTo(t *testing.T) {
 			}
 		}
 		for query, phrase := range map[string]string{
-			"by=week": "by:", "per=tier": "per:", "from=monday": "from:", "format=xml": "format:", "from=" + date(0) + "&to=" + date(0): "to:",
+			"by=week": "by:", "per=tier": "per:", "tenant=": "tenant:",
+			"from=monday": "from:", "format=xml": "format:", "from=" + date(0) + "&to=" + date(0): "to:",
 		} {
 			operator.cannot("GET", "/usage?"+query, "", http.StatusBadRequest, phrase)
 		}

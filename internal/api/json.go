@@ -115,8 +115,8 @@ func (c *call) noContent() error {
 	return nil
 }
 
-// query returns the query string. It refuses unknown names, since a misspelt
-// filter would silently widen the answer.
+// query returns the query string. It refuses unknown names and an empty tenant,
+// since a misspelling or an unset variable would silently widen the answer.
 func (c *call) query(names ...string) (url.Values, error) {
 	values, err := url.ParseQuery(c.r.URL.RawQuery)
 	if err != nil {
@@ -128,6 +128,9 @@ func (c *call) query(names ...string) (url.Values, error) {
 		}
 		if len(given) > 1 {
 			return nil, badRequest(name + ": give it once")
+		}
+		if name == "tenant" && given[0] == "" && c.access() == adminScope {
+			return nil, badRequest("tenant: it is empty; name one, or leave the parameter out")
 		}
 	}
 	return values, nil

@@ -69,6 +69,6 @@ func TestInventedKeysAndAddressesLeaveNothingBehind(t *testing.T) {
 			t.Errorf("the metrics grew by %d lines", grown)
 		}
 		// Remembering as little as each address would take more than this.
-		testbed.Eventually(t, "the heap to shrink", func() bool { return liveHeap(t, node)-heap < 50*flood })
+		testbed.Eventually(t, "the heap to shrink", func() bool { return liveHeap(t, node)-heap < 20*flood })
 	})
 }

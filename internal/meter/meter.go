@@ -58,6 +58,7 @@ type Meter struct {
 
 type directCounters interface {
 	Place(group string) memory.Place
+	Sweep()
 }
 
 // New returns a meter on the given counters.
@@ -86,6 +87,13 @@ func (m *Meter) Close() {
 		time.Sleep(time.Millisecond)
 	}
 	m.close()
+}
+
+// Sweep frees the expired counters that are in this process.
+func (m *Meter) Sweep() {
+	if m.local.Sweep(); m.direct != nil {
+		m.direct.Sweep()
+	}
 }
 
 // Outage is a stretch of time in which a part of the store cannot be used.

@@ -77,6 +77,7 @@ func (n *Node) sweepAccounts(ctx context.Context) {
 		n.identities.dropIdle()
 		n.addresses.dropIdle()
 		n.limits.Clear() // accounts keep theirs
+		n.Meter.Sweep()
 	}
 }
 

@@ -28,9 +28,11 @@ type stripe struct {
 	// unsaved holds the long windows that changed since the last Export. It is
 	// nil, and stays so, in counters that nobody exports.
 	unsaved map[string]*cell
-	// Expired cells are next dropped at a size of sweepSize, or at the time sweepAt.
+	// Expired cells are next dropped at a size of sweepSize, or by a Sweep from sweepAt on.
 	sweepSize int
-	sweepAt   int64
+	// peak is the most cells that the map has held, and so has room for.
+	peak    int
+	sweepAt int64
 }
 
 type cell struct {
@@ -92,7 +94,9 @@ func (p *Place) Do(op *store.Op) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	op.Now, op.Err = p.now().UnixMilli(), nil
-	p.sweep(op.Now)
+	if len(p.cells) >= p.sweepSize {
+		p.sweep(op.Now)
+	}
 	switch op.Verb {
 	case store.Take:
 		p.take(op)
@@ -209,20 +213,4 @@ func (s *stripe) write(to *cell, op *store.Op, c *store.Counter, r store.Reading
 		s.unsaved[c.Name], to.listed = to, true
 	}
 	return to
-}
-
-// sweep drops expired cells each time that the stripe has doubled, which keeps
-// its size in proportion to the counters in use at a constant cost per op. It
-// also does so once a minute, so that a flood's cells do not stay for good.
-func (s *stripe) sweep(now int64) {
-	if len(s.cells) < s.sweepSize && now < s.sweepAt {
-		return
-	}
-	for name, cell := range s.cells {
-		if now >= cell.Expires {
-			cell.dropped = true
-			delete(s.cells, name)
-		}
-	}
-	s.sweepSize, s.sweepAt = max(2*len(s.cells), 64), now+time.Minute.Milliseconds()
 }

@@ -20,8 +20,16 @@ func TestAFloodsCountersAreDroppedOnceTheyExpire(t *testing.T) {
 		take(strconv.Itoa(i))
 	}
 	now = now.Add(time.Minute)
-	if take("later"); len(c.Export(true)) != 1 {
+	take("later")
+	if c.Sweep(); len(c.Export(true)) != 1 {
 		t.Fatalf("%d counters are kept", len(c.Export(true)))
+	}
+	for i := range 10_000 {
+		now = now.Add(time.Second)
+		take(strconv.Itoa(i))
+	}
+	if kept := len(c.Export(true)); kept > 120 {
+		t.Fatalf("with 60 in use and no Sweep, %d counters are kept", kept)
 	}
 }
 
@@ -39,6 +47,7 @@ func TestAPlaceFollowsACounterThatWasDroppedAndMadeAgain(t *testing.T) {
 			t.Fatalf("in minute %d a limit of 2 gave %v", minute, got)
 		}
 		now = now.Add(time.Minute)
+		c.Sweep()
 	}
 }
 

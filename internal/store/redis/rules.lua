@@ -145,13 +145,23 @@ local function take(count, units, lease)
   return taken, lease
 end
 
+-- A window is known by its end, which shifts a little when its slot migrates. A
+-- reset can open a new window with an end just as near, and so leaves a marker.
+local function resetMarker(c)
+  return holdPrefix .. 'reset:' .. c.key
+end
+
+local function isWindowOfMark(c)
+  return c.exists and (c.at == c.mark or math.abs(c.at - c.mark) < c.slack and pcall('GET', resetMarker(c)) ~= '1')
+end
+
 local function adjust(count, units, lease)
   for i = 1, count do
     local c = counters[i]
     read(c)
     -- Once a request's units have drained, a refund would give away those of others.
     local drained = units < 0 and lease == 0 and now >= c.mark
-    if c.mark > 0 and not drained and (c.kind == TOKEN_BUCKET or c.exists and c.at == c.mark) then
+    if c.mark > 0 and not drained and (c.kind == TOKEN_BUCKET or isWindowOfMark(c)) then
       local most = floor(MAX_DEPTH / c.weight)
       add(c, min(max(units, -most), most), 0 - lease)
     end
@@ -162,6 +172,12 @@ end
 local function reset(count)
   for i = 1, count do
     local c = counters[i]
+    if c.kind ~= TOKEN_BUCKET and c.slack > 0 then
+      readWindow(c)
+      if c.exists and c.ends - c.at < c.slack then
+        pcall('SET', resetMarker(c), '1', 'PXAT', int(c.at + c.slack))
+      end
+    end
     call('DEL', c.key)
     pcall('DEL', holdPrefix .. c.key)
     read(c)
@@ -175,12 +191,14 @@ local function describe(i, countersAt, key)
   local c = counters[i]
   if not c then
     -- A table that is made with all its fields is made once.
-    c = { key = '', limit = 0, mark = 0, burst = 0, ends = 0, kind = 0, shadow = 0, weight = 0,
+    c = { key = '', limit = 0, mark = 0, burst = 0, ends = 0, kind = 0, shadow = 0, weight = 0, slack = 0,
       used = 0, at = 0, held = 0, heldUntil = 0, exists = false, short = 0 }
     counters[i] = c
   end
   c.key, c.limit, c.mark, c.burst, c.kind, c.shadow = keys[key + i], limit, mark, burst, kind, shadow
   c.weight, c.ends = kind == TOKEN_BUCKET and 0 - ends or 1, ends < 0 and now - ends or ends
+  -- A calendar window needs none: readWindow puts a late end back.
+  c.slack = ends < 0 and min(floor(ends / -2), 1000) or 0
 end
 
 local function undoShortCut(tried, units)

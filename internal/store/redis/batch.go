@@ -25,6 +25,8 @@ const (
 	// These mark, in a reply, an op that was taken in the windows of its Readings.
 	shortCut = 2
 	asSeen   = 3
+	// longestShift is how far, in milliseconds, a migration may move a window's end.
+	longestShift = 1000
 )
 
 var (
@@ -43,7 +45,7 @@ var (
 func withConstants(source string) string {
 	for name, value := range map[string]int64{
 		"TAKE": int64(store.Take), "ADJUST": int64(store.Adjust), "SHORT_CUT": shortCut, "AS_SEEN": asSeen,
-		"COUNTER_BYTES": counterBytes, "BUCKET_BYTES": bucketBytes,
+		"COUNTER_BYTES": counterBytes, "BUCKET_BYTES": bucketBytes, "DAY": window.Day.Millis(), "LONGEST_SHIFT": longestShift,
 		"COUNT_UP": int64(store.CountUp), "COUNT_DOWN": int64(store.CountDown), "TOKEN_BUCKET": int64(store.TokenBucket),
 		"HOLD_LIFE": store.HoldLife, "LEASE_SHARE": store.LeaseShare, "SMALLEST_LEASE": store.SmallestLease, "MAX_DEPTH": store.MaxDepth,
 	} {

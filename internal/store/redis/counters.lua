@@ -31,7 +31,7 @@ local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local reply, size, key, rules = { now }, 1, 0, nil
 local day, offset = unpack('<d', packed)
-if day >= 0 and day ~= math.floor(now / 86400000) then
+if day >= 0 and day ~= math.floor(now / DAY) then
   return reply
 end
 

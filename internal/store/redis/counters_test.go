@@ -30,3 +30,28 @@ func TestUnitsGoBackToAWindowThatAMigrationShifted(t *testing.T) {
 		}
 	}
 }
+
+func TestAQuotaThatAMigrationShiftedEndsAtMidnightAgain(t *testing.T) {
+	server := testbed.StartRedis(t)
+	s, err := Open(Config{URL: server.URL()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer s.Close()
+	// The period ends weeks from now. After a change of billing day, a counter ends before it.
+	quota := window.Month.Billed(time.Now().UTC().AddDate(0, 0, -7).Day())
+	for _, early := range []time.Duration{0, 48 * time.Hour} {
+		for _, shift := range []time.Duration{-900 * time.Millisecond, -time.Millisecond, 7 * time.Millisecond} {
+			counter := store.Counter{Name: (early + shift).String(), Limit: 10, Window: quota}
+			ops := []store.Op{{Counters: []store.Counter{counter}, Units: 5, Readings: make([]store.Reading, 1)}}
+			s.Apply(t.Context(), ops)
+			end := time.UnixMilli(ops[0].Readings[0].At).Add(-early)
+			server.Client().PExpireAt(t.Context(), counter.Name, end.Add(shift-time.Millisecond))
+			ops[0].Verb, ops[0].Units, ops[0].Readings[0].At = store.Adjust, -2, end.UnixMilli()
+			s.Apply(t.Context(), ops)
+			if got, want := ops[0].Readings[0], (store.Reading{Used: 3, At: end.UnixMilli()}); ops[0].Err != nil || got != want {
+				t.Errorf("%v early and shifted by %v, it reads %+v, not %+v; %v", early, shift, got, want, ops[0].Err)
+			}
+		}
+	}
+}

@@ -36,9 +36,9 @@ local function hold(c, units)
 end
 
 -- Redis keeps a key through its expiry millisecond, so a window ends one later.
-local function open(c)
-  c.at = c.ends
-  call('PEXPIREAT', c.key, int(c.ends - 1))
+local function endAt(c, at)
+  c.at = at
+  call('PEXPIREAT', c.key, int(at - 1))
 end
 
 local function readWindow(c)
@@ -52,7 +52,12 @@ local function readWindow(c)
   end
   c.used = c.kind == COUNT_DOWN and 0 - value or value
   if c.at == 0 or c.at > c.ends then
-    open(c) -- it had no expiry, or one further off than its window
+    endAt(c, c.ends) -- it had no expiry, or one further off than its window
+  elseif c.calendar and c.at ~= c.ends then
+    local midnight = floor(c.at / DAY + 0.5) * DAY
+    if midnight ~= c.at and midnight > now and math.abs(midnight - c.at) < LONGEST_SHIFT then
+      endAt(c, midnight) -- a migration has shifted it
+    end
   end
 end
 
@@ -192,13 +197,13 @@ local function describe(i, countersAt, key)
   if not c then
     -- A table that is made with all its fields is made once.
     c = { key = '', limit = 0, mark = 0, burst = 0, ends = 0, kind = 0, shadow = 0, weight = 0, slack = 0,
-      used = 0, at = 0, held = 0, heldUntil = 0, exists = false, short = 0 }
+      calendar = false, used = 0, at = 0, held = 0, heldUntil = 0, exists = false, short = 0 }
     counters[i] = c
   end
   c.key, c.limit, c.mark, c.burst, c.kind, c.shadow = keys[key + i], limit, mark, burst, kind, shadow
   c.weight, c.ends = kind == TOKEN_BUCKET and 0 - ends or 1, ends < 0 and now - ends or ends
-  -- A calendar window needs none: readWindow puts a late end back.
-  c.slack = ends < 0 and min(floor(ends / -2), 1000) or 0
+  -- A calendar window needs no slack: readWindow puts its end back.
+  c.calendar, c.slack = ends > 0, ends < 0 and min(floor(ends / -2), LONGEST_SHIFT) or 0
 end
 
 local function undoShortCut(tried, units)

@@ -1,6 +1,7 @@
 package meter
 
 import (
+	"cmp"
 	"errors"
 	"sync"
 	"time"
@@ -207,7 +208,7 @@ func (a *Account) answerLocally(units int64, d *Decision, now time.Time) (answer
 // lastSeen appends what the account knows of its counters. It needs the group's lock.
 func (a *Account) lastSeen(readings []store.Reading) []store.Reading {
 	for _, v := range a.views {
-		if v.sentAt = v.At; a.heard {
+		if a.heard {
 			readings = append(readings, v.Reading)
 		} else {
 			readings = append(readings, store.Reading{})
@@ -223,11 +224,7 @@ func (a *Account) learn(j *job, sent, now time.Time) (err error) {
 	a.heard = true
 	for i, v := range a.views {
 		c, r := &a.counters[i], op.Readings[i]
-		switch {
-		case c.Kind == store.TokenBucket || r.At == v.At:
-		case op.Verb == store.Take && r.At == v.sentAt:
-			r.At = v.At // the store may repeat what it was told, and an earlier op of this call knew better
-		default:
+		if r.At = cmp.Or(r.At, v.At); r.At != v.At && c.Kind != store.TokenBucket {
 			v.unspent = 0
 		}
 		v.Reading = r

@@ -88,9 +88,7 @@ func (g *group) openView(name string) *view {
 type view struct {
 	store.Reading
 	// unspent is this node's share of the used units that it has leased and not spent.
-	unspent int64
-	// sentAt is At as the last call told it to the store.
-	sentAt   int64
+	unspent  int64
 	name     string
 	accounts int
 }

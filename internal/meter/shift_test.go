@@ -12,7 +12,7 @@ import (
 	"github.com/caddy-keygate/keygate/internal/window"
 )
 
-// A migration shifts a window's end, and Redis's short cut goes on reporting the old one.
+// A migration shifts a window's end, which Redis's short cut does not read.
 func TestRemainingIsExactAfterAWindowsEndHasShifted(t *testing.T) {
 	server := testbed.StartRedis(t)
 	counters, err := redis.Open(redis.Config{URL: server.URL()})

@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -50,12 +51,23 @@ func (l *link) Apply(ctx context.Context, ops []store.Op) {
 		if op.Err = err; err != nil {
 			continue
 		}
+		given := slices.Clone(op.Readings)
 		l.sim.counters(op)
 		if l.sim.model.observe(l.node, op, lost); lost {
 			op.Err = errFault
 		}
+		withholdKnownEnds(op, given)
 	}
 	time.Sleep(time.Duration(l.latency.Load()))
+}
+
+// withholdKnownEnds answers as Redis's short cut does.
+func withholdKnownEnds(op *store.Op, given []store.Reading) {
+	for i, c := range op.Counters {
+		if op.Verb == store.Take && op.Taken && op.Lease == 0 && c.Kind == store.CountUp && given[i].Used > 0 && given[i].At == op.Readings[i].At {
+			op.Readings[i].At = 0
+		}
+	}
 }
 
 func (l *link) Changes(ctx context.Context, after store.Position) (store.Position, []store.Commit, error) {

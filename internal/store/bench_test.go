@@ -1,9 +1,11 @@
 package store_test
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 	"testing"
+	"time"
 
 	"github.com/caddy-keygate/keygate/internal/store"
 	"github.com/caddy-keygate/keygate/internal/store/redis"
@@ -41,6 +43,11 @@ func BenchmarkRedisTake(b *testing.B) {
 				batch := ops[done%len(ops):][:size]
 				s.Apply(b.Context(), batch)
 				must(b, batch[0].Err)
+				for _, op := range batch {
+					for j := range op.Readings {
+						op.Readings[j].At = cmp.Or(op.Readings[j].At, op.Now+time.Minute.Milliseconds())
+					}
+				}
 			}
 			b.ReportMetric((cpu()-before)*1e6/float64(done), "redis-µs/charge")
 		})

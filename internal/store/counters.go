@@ -107,7 +107,8 @@ type Reading struct {
 	// TokenBucket it is the distance from At to GCRA's theoretical arrival time,
 	// in 1/Limit ms, so that one unit adds the window's length and nothing rounds.
 	Used int64
-	// At is when the window ends, or when a TokenBucket was read.
+	// At is when the window ends, or when a TokenBucket was read. After a Take it is
+	// 0 if the store did not look, because the count had gone on from the Reading given.
 	At int64
 	// Held is how many of the used units are out on leases. A store need only
 	// report it for a counter that is Short, or a TokenBucket.

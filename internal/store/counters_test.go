@@ -1,6 +1,7 @@
 package store_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math/big"
@@ -149,6 +150,7 @@ func countersAgreeWithMemory(t *testing.T, s store.Store) {
 			now = got.Now
 			want = apply(t, reference, want)
 			for i := range got.Readings {
+				got.Readings[i].At = cmp.Or(got.Readings[i].At, seen[got.Counters[i].Name].At)
 				if got.Counters[i].Kind != store.TokenBucket {
 					got.Readings[i].Held, want.Readings[i].Held = 0, 0 // see leasesShowOnAShortCounter
 				}

@@ -2,10 +2,7 @@ package testbed
 
 import (
 	"context"
-	"fmt"
 	"net"
-	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"time"
@@ -67,11 +64,7 @@ func StartSentinel(t TB, extraArgs ...string) *Sentinel {
 
 func (s *Sentinel) addSentinel(master *Redis) {
 	s.t.Helper()
-	r := reserveServer(s.t, "sentinel")
-	config := filepath.Join(r.dir, "sentinel.conf")
-	must(s.t, os.WriteFile(config, fmt.Appendf(nil, sentinelConfig, SentinelMasterName, master.port, SentinelPatience.Milliseconds()), 0o600))
-	r.args = append([]string{config, "--sentinel"}, r.args...)
-	r.Start()
+	r := StartLoneSentinel(s.t, master.port)
 	watcher := redis.NewSentinelClient(&redis.Options{Addr: r.Addr()})
 	s.t.Cleanup(func() { _ = watcher.Close() })
 	s.Sentinels, s.watchers = append(s.Sentinels, r), append(s.watchers, watcher)

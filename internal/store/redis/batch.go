@@ -148,12 +148,12 @@ func (s *Store) readCounters(ops []store.Op, reply []int64) error {
 		switch op.Now = now; {
 		case len(reply) > 0 && reply[0] == asSeen:
 			for j, r := range op.Readings {
-				op.Readings[j] = store.Reading{Used: r.Used + op.Units, At: r.At}
+				op.Readings[j] = store.Reading{Used: r.Used + op.Units}
 			}
 			op.Taken, reply = true, reply[1:]
 		case len(reply) > n && reply[0] == shortCut:
 			for j, used := range reply[1 : 1+n] {
-				if op.Readings[j] = (store.Reading{Used: used, At: op.Readings[j].At}); op.Counters[j].Kind == store.TokenBucket {
+				if op.Readings[j] = (store.Reading{Used: used}); op.Counters[j].Kind == store.TokenBucket {
 					op.Readings[j].At = now
 				}
 			}

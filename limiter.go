@@ -27,7 +27,7 @@ const (
 // send, or nil. denial is one that is due whatever the limits say. It costs a
 // known caller nothing, and costs a stranger one unit, so that guessing has an end.
 func (h *Handler) charge(p *passage, zones plan.Zones, denial *problem.Problem) *problem.Problem {
-	if denial == unavailable || denial != nil && p.account.Caller.Known() {
+	if denial == unavailable || denial != nil && p.account.Known {
 		return denial
 	}
 	// A stranger's denial is never free, and a cost that is reported later needs

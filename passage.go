@@ -101,7 +101,7 @@ func (p *passage) startOver() (zones plan.Zones) {
 // admitted enters the request in the usage at once, since its response may last for days.
 func (p *passage) admitted(h *Handler) {
 	if h.management {
-		p.account.Usage.Add(p.began, usage.Admitted, 0)
+		p.account.Tab.Add(p.began, usage.Admitted, 0)
 		return
 	}
 	p.book(-1)
@@ -114,25 +114,25 @@ func (p *passage) book(sign int64) {
 	if p.booked == nil {
 		return
 	}
-	p.booked.Usage.Add(p.began, usage.Admitted, sign)
+	p.booked.Tab.Add(p.began, usage.Admitted, sign)
 	if p.units != 1 {
-		p.booked.Usage.Add(p.began, usage.ExtraUnits, sign*(p.units-1))
+		p.booked.Tab.Add(p.began, usage.ExtraUnits, sign*(p.units-1))
 	}
 	if p.bookedWouldRefuse {
-		p.booked.Usage.Add(p.began, usage.WouldRefuse, sign)
+		p.booked.Tab.Add(p.began, usage.WouldRefuse, sign)
 	}
 }
 
 // refused takes back what earlier handlers charged, unless the caller is a
 // stranger who is being turned away: that is what addresses are charged for.
 func (p *passage) refused(refusal *problem.Problem, h *Handler) {
-	if p.account.Caller.Known() || refusal.Status >= http.StatusTooManyRequests {
+	if p.account.Known || refusal.Status >= http.StatusTooManyRequests {
 		p.settle(0)
 	}
 	p.book(-1)
 	p.booked, p.refusal, p.settled = nil, refusal.Code, true
 	if !h.management {
-		p.account.Usage.Add(p.began, usage.Refused(refusal.Code), 1)
+		p.account.Tab.Add(p.began, usage.Refused(refusal.Code), 1)
 	}
 }
 
@@ -148,7 +148,7 @@ func (p *passage) settle(units int64) {
 		}
 	}
 	if p.booked != nil && change != 0 {
-		p.booked.Usage.Add(p.began, usage.ExtraUnits, change)
+		p.booked.Tab.Add(p.began, usage.ExtraUnits, change)
 	}
 	p.units = units
 }
@@ -171,7 +171,7 @@ func (p *passage) placeholder(name string) (any, bool) {
 	}
 	switch name {
 	case "http.auth.user.id":
-		return p.account.Who.Tenant, p.account.Caller.Known()
+		return p.account.Who.Tenant, p.account.Known
 	case "http.keygate.tenant":
 		return p.account.Who.Tenant, true
 	case "http.keygate.key_id":

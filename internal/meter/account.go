@@ -23,24 +23,26 @@ type Account struct {
 	meter     *Meter
 	groupName string
 	counters  []store.Counter
-	// place is where the counters are, if they are in this process. Otherwise group is set.
-	place memory.Place
+	// group is nil if the counters are in this process, at place.
 	group *group
+	place memory.Place
+	// The usual account's slices lie within it, which spares requests their cache misses.
+	firstCounters [2]store.Counter
 
 	// The group's lock guards these.
-	views   []*view
-	refusal *refusal
-	lease   *lease
-	demand  demand
-	closed  bool
+	views      []*view
+	firstViews [2]*view
+	refusal    *refusal
+	lease      *lease
+	demand     demand
+	closed     bool
 	// asking is set while a request for a lease is under way.
 	asking bool
 	// heard is set by the first reply. Until then the views may be of other terms' windows.
 	heard bool
 
-	// The usual account's slices lie within it, which spares requests their cache misses.
-	firstViews    [2]*view
-	firstCounters [2]store.Counter
+	// groupRoom holds the group, for the same reason, if this account was its first.
+	groupRoom group
 }
 
 // Open returns an account on counters of one group.
@@ -57,7 +59,7 @@ func (a *Account) Open(m *Meter, groupName string, counters []store.Counter) {
 		a.place = m.direct.Place(groupName)
 		return
 	}
-	g := m.openGroup(groupName, len(counters))
+	g := m.openGroup(groupName, len(counters), &a.groupRoom)
 	a.group, a.views = g, a.firstViews[:0]
 	g.mu.Lock()
 	defer g.mu.Unlock()

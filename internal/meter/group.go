@@ -43,13 +43,13 @@ type group struct {
 	viewRoom    [2]view
 }
 
-// openGroup returns a group, for one more account with so many counters.
-func (m *Meter) openGroup(name string, counters int) *group {
+// openGroup returns a group, for one more account with so many counters. A new one is made in room.
+func (m *Meter) openGroup(name string, counters int, room *group) *group {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	g := m.groups[name]
 	if g == nil {
-		g = &group{meter: m, name: name}
+		g, room.meter, room.name = room, m, name
 		g.waiting, g.firstViews = g.waitingRoom[:0], slices.Grow(g.viewRoom[:0], counters)[:counters]
 		m.groups[name] = g
 	}

@@ -76,7 +76,7 @@ func (n *Node) sweepAccounts(ctx context.Context) {
 		n.holders.dropIdle()
 		n.identities.dropIdle()
 		n.addresses.dropIdle()
-		n.limits.Clear() // accounts keep theirs
+		n.terms.Clear() // accounts keep theirs
 		n.Meter.Sweep()
 	}
 }

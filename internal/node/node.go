@@ -13,7 +13,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddy-keygate/keygate/internal/meter"
-	"github.com/caddy-keygate/keygate/internal/plan"
 	"github.com/caddy-keygate/keygate/internal/registry"
 	"github.com/caddy-keygate/keygate/internal/store"
 	"github.com/caddy-keygate/keygate/internal/usage"
@@ -52,7 +51,7 @@ type Node struct {
 	config                Config
 	holders               accountCache[registry.Hash]
 	identities, addresses accountCache[string]
-	limits                *xsync.Map[plan.Bucket, *Limit]
+	terms                 *xsync.Map[termsID, *Terms]
 	// strayTiers holds the names that have been logged as having left the config.
 	strayTiers *xsync.Map[string, struct{}]
 	// checkedTiers is those that all keys were last held against.
@@ -78,7 +77,7 @@ func Open(config Config, settings *Settings, inherited *registry.Index) *Node {
 	n := &Node{
 		config: config, strayTiers: xsync.NewMap[string, struct{}](),
 		holders: newAccountCache[registry.Hash](mostAccounts), identities: newAccountCache[string](mostAccounts),
-		addresses: newAccountCache[string](mostAddresses), limits: xsync.NewMap[plan.Bucket, *Limit](),
+		addresses: newAccountCache[string](mostAddresses), terms: xsync.NewMap[termsID, *Terms](),
 	}
 	n.settings.Store(settings)
 	timeout := func() time.Duration { return n.settings.Load().Timeout }

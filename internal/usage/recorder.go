@@ -1,6 +1,7 @@
 package usage
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"hash/maphash"
@@ -106,17 +107,17 @@ func (r *Recorder) Close() error {
 
 // Tab counts for one key. It remembers its row, which spares most requests a look-up.
 type Tab struct {
+	Who    Who
 	stripe *stripe
 	// The stripe's lock guards the rest. row is good until the hour ends or the stripe is drained.
-	id      rowID
 	row     int
+	hour    int64
 	edition uint64
 }
 
 // Tab returns a tab, which is safe for concurrent use and must not be copied after it.
 func (r *Recorder) Tab(who Who) Tab {
-	s, id := r.locate(who, time.Time{})
-	return Tab{stripe: s, id: id}
+	return Tab{Who: who, stripe: r.stripeOf(who)}
 }
 
 // Add counts n of a metric for a request that began at the given time. With
@@ -125,12 +126,13 @@ func (t *Tab) Add(began time.Time, metric Metric, n int64) {
 	s, hour := t.stripe, hourOf(began)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if t.id.hour != hour || t.edition != s.edition {
-		t.id.hour, t.edition = hour, s.edition
-		var found bool
-		if t.row, found = s.places[t.id]; !found {
-			t.row, s.places[t.id], s.rows = len(s.rows), len(s.rows), append(s.rows, row{})
+	if t.hour != hour || t.edition != s.edition {
+		id := rowID{t.Who, hour}
+		at, found := s.places[id]
+		if !found {
+			at, s.places[id], s.rows = len(s.rows), len(s.rows), append(s.rows, row{})
 		}
+		t.row, t.hour, t.edition = at, hour, s.edition
 	}
 	r := &s.rows[t.row]
 	r.counts[metric] += n
@@ -139,12 +141,8 @@ func (t *Tab) Add(began time.Time, metric Metric, n int64) {
 
 func hourOf(t time.Time) int64 { return t.Unix() / 3600 }
 
-func (r *Recorder) locate(who Who, at time.Time) (*stripe, rowID) {
-	spread := who.Key
-	if spread == "" {
-		spread = who.Tenant
-	}
-	return &r.stripes[maphash.String(r.seed, spread)%uint64(len(r.stripes))], rowID{who, hourOf(at)}
+func (r *Recorder) stripeOf(who Who) *stripe {
+	return &r.stripes[maphash.String(r.seed, cmp.Or(who.Key, who.Tenant))%uint64(len(r.stripes))]
 }
 
 // Flush writes all that has been counted so far.

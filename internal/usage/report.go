@@ -135,9 +135,9 @@ func (r *Recorder) LastUse(ctx context.Context, keys []Who) ([]int64, error) {
 	defer cancel()
 	ids, times, now := make([]string, len(keys)), make([]int64, len(keys)), time.Now()
 	for i, who := range keys {
-		s, id := r.locate(who, now)
+		s := r.stripeOf(who)
 		s.mu.Lock()
-		if at, found := s.places[id]; found {
+		if at, found := s.places[rowID{who, hourOf(now)}]; found {
 			times[i] = s.rows[at].lastUse
 		}
 		s.mu.Unlock()

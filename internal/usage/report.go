@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/caddy-keygate/keygate/internal/problem"
-	"github.com/caddy-keygate/keygate/internal/store"
 )
 
 const readTimeout = 10 * time.Second
@@ -63,11 +62,11 @@ func (r *Recorder) Report(ctx context.Context, q Query, visit func([]Row) error)
 	if err := r.Flush(ctx); err != nil {
 		return err
 	}
-	first, last, prefix := 0, tablesPerPeriod-1, ""
+	first, last := 0, tablesPerPeriod-1
 	if q.Totals {
 		first, last = totalsTable, totalsTable
 	} else if q.Tenant != "" {
-		first, last, prefix = tableOf(q.Tenant), tableOf(q.Tenant), q.Tenant+"\t"
+		first, last = tableOf(q.Tenant), tableOf(q.Tenant)
 	}
 	// Nothing is older than the retention, or newer than the fastest node's clock.
 	g, now := q.Grain, time.Now()
@@ -83,7 +82,7 @@ func (r *Recorder) Report(ctx context.Context, q Query, visit func([]Row) error)
 		if len(tables) < tablesPerPeriod && start.Add(g.Length).Before(to) {
 			continue
 		}
-		rows, err := read(ctx, r.store, tables, starts, prefix, q.PerTenant)
+		rows, err := r.read(ctx, q, tables, starts)
 		if err == nil {
 			err = visit(rows)
 		}
@@ -95,7 +94,7 @@ func (r *Recorder) Report(ctx context.Context, q Query, visit func([]Row) error)
 	return nil
 }
 
-func read(ctx context.Context, tallies store.Tallies, tables []string, starts []time.Time, prefix string, perTenant bool) ([]Row, error) {
+func (r *Recorder) read(ctx context.Context, q Query, tables []string, starts []time.Time) ([]Row, error) {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
 	type place struct {
@@ -104,14 +103,18 @@ func read(ctx context.Context, tallies store.Tallies, tables []string, starts []
 	}
 	var rows []Row
 	index := map[place]int{}
-	err := tallies.Scan(ctx, tables, prefix, func(table int, field string, n int64) {
+	prefix := ""
+	if q.Tenant != "" && !q.Totals {
+		prefix = q.Tenant + "\t"
+	}
+	err := r.store.Scan(ctx, tables, prefix, func(table int, field string, n int64) {
 		cut := max(strings.LastIndexByte(field, '\t'), 0)
 		metric, err := strconv.ParseUint(strings.TrimPrefix(field[cut:], "\t"), 10, 8)
 		if err != nil || n == 0 {
 			return
 		}
 		who := field[:cut]
-		if perTenant {
+		if q.PerTenant {
 			who, _, _ = strings.Cut(who, "\t")
 		}
 		i, found := index[place{table, who}]

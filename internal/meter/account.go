@@ -3,6 +3,7 @@ package meter
 import (
 	"cmp"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
@@ -144,7 +145,7 @@ func (a *Account) Settle(units int64, d *Decision) error {
 }
 
 func (a *Account) correct(verb store.Verb, units int64, d *Decision) error {
-	g, after := a.group, Decision{Limits: append([]Status(nil), d.Limits...)}
+	g, after := a.group, Decision{chargedAt: d.chargedAt, Limits: slices.Clone(d.Limits)}
 	var err error
 	switch {
 	case d.basis == onLocal:
@@ -153,10 +154,11 @@ func (a *Account) correct(verb store.Verb, units int64, d *Decision) error {
 		a.doDirectly(&a.place, verb, units, &after)
 	default:
 		j := a.newJob(verb, units, &after)
-		j.op.Readings = d.charged(j.op.Readings)
+		d.aim(&j.op)
 		g.mu.Lock()
 		if verb == store.Reset {
 			g.endLeases()
+			g.leasesFrom = time.Since(a.meter.started) + leaseBeat
 		}
 		g.submit(j, time.Now())
 		g.mu.Unlock()
@@ -192,7 +194,7 @@ func (a *Account) doDirectly(counters interface{ Do(*store.Op) }, verb store.Ver
 	if verb == store.Take {
 		op.Readings = append(op.Readings, make([]store.Reading, len(a.counters))...)
 	} else {
-		op.Readings = d.charged(op.Readings)
+		d.aim(op)
 	}
 	counters.Do(op)
 	d.read(op)

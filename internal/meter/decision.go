@@ -11,6 +11,8 @@ type Decision struct {
 	Admitted bool
 	basis    basis
 	Now      int64
+	// chargedAt is when the store took the units: before Now, if they came from a lease.
+	chargedAt int64
 	// Limits has an element for each of the account's counters. A caller may
 	// supply the room for them.
 	Limits []Status
@@ -38,7 +40,7 @@ type Status struct {
 }
 
 func (d *Decision) begin(admitted bool, now int64, counters int) {
-	d.Admitted, d.Now, d.basis = admitted, now, onStore
+	d.Admitted, d.Now, d.chargedAt, d.basis = admitted, now, now, onStore
 	d.Limits = slices.Grow(d.Limits[:0], counters)
 }
 
@@ -63,12 +65,12 @@ func (d *Decision) read(op *store.Op) {
 	}
 }
 
-// charged returns what an Adjust needs in order to find the windows that d was charged to.
-func (d *Decision) charged(readings []store.Reading) []store.Reading {
+// aim tells a correction the time and the windows that d was charged to.
+func (d *Decision) aim(op *store.Op) {
+	op.ChargedAt = d.chargedAt
 	for _, s := range d.Limits {
-		readings = append(readings, store.Reading{At: s.ResetAt, Short: s.Short})
+		op.Readings = append(op.Readings, store.Reading{At: s.ResetAt, Short: s.Short})
 	}
-	return readings
 }
 
 // amend takes over the figures after a correction, but keeps the verdict, and

@@ -32,6 +32,8 @@ type group struct {
 	movingSince time.Time
 	// refunds counts the refunds and resets that the node has made.
 	refunds uint64
+	// leasesFrom ends the pause after a reset: a lease from the same millisecond could not go back.
+	leasesFrom time.Duration
 	// storeNow was the store's clock at heardAt, or a moment before.
 	storeNow int64
 	heardAt  time.Time

@@ -30,8 +30,9 @@ type lease struct {
 	served     int
 	expires    time.Time
 	timer      *time.Timer
-	// from holds the counters as they were when it was granted.
-	from []store.Reading
+	// from holds the counters as they were at grantedAt, on the store's clock.
+	from      []store.Reading
+	grantedAt int64
 }
 
 // demand is an account's traffic in this second and the one before, since its
@@ -59,7 +60,11 @@ func (a *Account) wantLease(now time.Time) int64 {
 	if a.closed || a.asking || a.lease != nil || a.meter.options.NoLeases || max(d.this.requests, d.last.requests) <= busyRate {
 		return 0
 	}
-	lives := max(float64(now.Sub(a.meter.started)-d.since)/float64(leaseLife), 1)
+	age := now.Sub(a.meter.started)
+	if age < a.group.leasesFrom {
+		return 0
+	}
+	lives := max(float64(age-d.since)/float64(leaseLife), 1)
 	recent := max(float64(d.this.units)/lives, float64(d.last.units)*leaseLife.Seconds())
 	return int64(min(recent*leaseMargin, float64(d.this.units+d.last.units), store.MaxCount))
 }
@@ -73,7 +78,7 @@ func (a *Account) startLease(op *store.Op, sent, now time.Time) {
 			life = min(life, time.Duration(r.At-op.Now-1)*time.Millisecond)
 		}
 	}
-	l := &lease{size: op.Lease, left: op.Lease, expires: sent.Add(life), from: slices.Clone(op.Readings)}
+	l := &lease{size: op.Lease, left: op.Lease, expires: sent.Add(life), from: slices.Clone(op.Readings), grantedAt: op.Now}
 	a.lease = l
 	a.addUnspent(l, op.Lease)
 
@@ -111,6 +116,7 @@ func (a *Account) spendLease(units int64, d *Decision, now time.Time) bool {
 	l.left, l.served = l.left-units, l.served+1
 	a.addUnspent(l, -units)
 	d.begin(true, a.group.now(now), len(a.counters))
+	d.chargedAt = l.grantedAt
 	for i, v := range a.views {
 		r := v.Reading
 		if c := &a.counters[i]; c.Kind == store.TokenBucket {
@@ -132,7 +138,7 @@ func (a *Account) endLease(now time.Time) {
 		a.demand = demand{since: now.Sub(a.meter.started), latest: a.demand.latest}
 	}
 	j := a.newJob(store.Adjust, -a.lease.left, nil)
-	j.op.Lease, j.op.Readings = a.lease.size, append(j.op.Readings, a.lease.from...)
+	j.op.Lease, j.op.ChargedAt, j.op.Readings = a.lease.size, a.lease.grantedAt, append(j.op.Readings, a.lease.from...)
 	j.ending, a.lease = a.lease, nil
 	j.ending.timer.Stop()
 	delete(a.group.leased, a)

@@ -46,6 +46,7 @@ func (n *Node) Reset(ctx context.Context, p *plan.Plan, t *registry.Tenant, iden
 			return err
 		}
 	}
+	time.Sleep(time.Millisecond) // a charge in the reset's millisecond would count as older than it
 	return nil
 }
 

@@ -48,9 +48,10 @@ const (
 	// Take charges Units to every counter, or to none if one lacks the room.
 	// With no Units it only reads.
 	Take Verb = iota
-	// Adjust adds Units, which may be negative and may overdraw, to each counter
-	// that is still in the window of its Reading. For a refund to a TokenBucket,
-	// the Reading's At is when the charge would have drained.
+	// Adjust adds Units, which may be negative and may overdraw, to each counter that
+	// is still in the window of its Reading, and has not been reset since ChargedAt.
+	// For a refund to a TokenBucket, the Reading's At is when the charge would have
+	// drained: what has drained is not given back, since others have had its room.
 	Adjust
 	// Reset empties the counters.
 	Reset
@@ -66,6 +67,8 @@ type Op struct {
 	// Lease is, for Take, how many more units are wanted in advance, and on
 	// return how many were granted. For Adjust it is the size of a lease that is over.
 	Lease int64
+	// ChargedAt is, for Adjust, the Now of the Take that it corrects.
+	ChargedAt int64
 	// Readings has one element for each counter, and returns its state after the
 	// op. Adjust must be given those of the Take that it corrects. Take may be given
 	// the latest that the node has seen, which lets a store skip some checks.

@@ -24,7 +24,7 @@ func take(units int64, counters ...store.Counter) store.Op {
 }
 
 func adjust(units int64, taken store.Op) store.Op {
-	return store.Op{Verb: store.Adjust, Group: taken.Group, Counters: taken.Counters, Units: units, Readings: slices.Clone(taken.Readings)}
+	return store.Op{Verb: store.Adjust, Group: taken.Group, Counters: taken.Counters, Units: units, ChargedAt: taken.Now, Readings: slices.Clone(taken.Readings)}
 }
 
 func apply(t rapid.TB, s store.Counters, op store.Op) store.Op {
@@ -70,30 +70,43 @@ func concurrentTakesAdmitTheLimit(t *testing.T, s store.Store) {
 }
 
 func unitsGoBackToTheirWindow(t *testing.T, s store.Store) {
-	c := store.Counter{Name: "c", Limit: 10, Window: window.Minute}
-	old := apply(t, s, take(5, c))
-	if got := apply(t, s, adjust(-2, old)).Readings[0].Used; got != 3 {
-		t.Fatalf("after a refund %d are used", got)
-	}
-	reset := take(0, c)
-	reset.Verb = store.Reset
-	apply(t, s, reset)
-	for apply(t, s, take(0, c)).Now == old.Now {
-		time.Sleep(time.Millisecond) // a window is known by its end
-	}
-	apply(t, s, take(4, c))
-	if got := apply(t, s, adjust(-3, old)).Readings[0].Used; got != 4 {
-		t.Fatalf("a refund to the old window left %d used in the new one", got)
+	for _, c := range []store.Counter{
+		{Name: "fixed", Limit: 10, Window: window.Minute},
+		{Name: "quota", Limit: 10, Window: window.Month},
+		{Name: "bucket", Kind: store.TokenBucket, Limit: 1, Burst: 10, Window: window.Of(time.Hour)},
+	} {
+		refund := func(units int64, taken store.Op) (left int64) {
+			op := adjust(-units, taken)
+			op.Readings[0].At = c.RoomAt(taken.Readings[0], c.Size())
+			return c.Left(apply(t, s, op).Readings[0])
+		}
+		old := apply(t, s, take(5, c))
+		if left := refund(2, old); left != 7 {
+			t.Errorf("%s: after a refund %d are left", c.Name, left)
+		}
+		reset := take(0, c)
+		reset.Verb = store.Reset
+		for reset = apply(t, s, reset); apply(t, s, take(0, c)).Now == reset.Now; {
+			time.Sleep(time.Millisecond) // a charge is told from a reset by its time
+		}
+		fresh := apply(t, s, take(4, c))
+		if left := refund(3, old); left != 6 {
+			t.Errorf("%s: a refund from before a reset left %d", c.Name, left)
+		}
+		if left := refund(1, fresh); left != 7 {
+			t.Errorf("%s: a refund from after a reset left %d", c.Name, left)
+		}
 	}
 }
 
 func lateRefundFreesNoTokens(t *testing.T, s store.Store) {
-	c := store.Counter{Name: "c", Kind: store.TokenBucket, Limit: 1, Burst: 9, Window: window.Of(time.Hour)}
-	taken := apply(t, s, take(9, c))
-	late, timely := adjust(-2, taken), adjust(-3, taken)
-	timely.Readings[0].At = c.RoomAt(taken.Readings[0], c.Burst)
-	if apply(t, s, late); c.Left(apply(t, s, timely).Readings[0]) != 3 {
-		t.Fatalf("%d are left", c.Left(timely.Readings[0]))
+	for undrained, want := range map[time.Duration]int64{0: 0, 2 * time.Hour: 2, 9 * time.Hour: 5} {
+		c := store.Counter{Name: undrained.String(), Kind: store.TokenBucket, Limit: 1, Burst: 9, Window: window.Of(time.Hour)}
+		refund := adjust(-5, apply(t, s, take(9, c)))
+		refund.Readings[0].At += undrained.Milliseconds()
+		if left := c.Left(apply(t, s, refund).Readings[0]); left != want {
+			t.Errorf("with %v to drain, a refund of 5 left %d, not %d", undrained, left, want)
+		}
 	}
 }
 
@@ -136,6 +149,11 @@ func countersAgreeWithMemory(t *testing.T, s store.Store) {
 				earlier := taken[0]
 				op, taken = adjust(rapid.SampledFrom([]int64{-earlier.Units, -earlier.Lease, 5, store.MaxCount}).Draw(t, "change"), earlier), taken[1:]
 				op.Lease = earlier.Lease
+				for i, c := range op.Counters {
+					if c.Kind == store.TokenBucket {
+						op.Readings[i].At = c.RoomAt(earlier.Readings[i], c.Burst)
+					}
+				}
 			case step%2 == 0:
 				op.Lease = 50
 			}

@@ -38,6 +38,8 @@ type stripe struct {
 type cell struct {
 	Saved
 	held, heldUntil int64
+	// The last reset is remembered until no charge from before it can be corrected.
+	resetAt, resetUntil int64
 	// listed is set while the cell is in unsaved, and dropped once it has left cells.
 	listed, dropped bool
 }
@@ -153,12 +155,13 @@ func (p *Place) adjust(op *store.Op) {
 		c, charged := &op.Counters[i], op.Readings[i]
 		cell := p.find(op, i)
 		r := cell.read(c, op.Now)
-		// Once a request's units have drained, a refund would give away those of others.
-		drained := op.Units < 0 && op.Lease == 0 && op.Now >= charged.At
-		if !charged.Short && !drained && (c.Kind == store.TokenBucket || cell != nil && op.Now < cell.Expires && r.At == charged.At) {
+		if !charged.Short && cell.holdsCharge(op, c, charged.At) {
 			// The clamp keeps a huge settled cost from overflowing a token bucket.
-			units := min(max(op.Units, -store.MaxDepth/c.Weight()), store.MaxDepth/c.Weight())
-			r.Used = min(r.Used+units*c.Weight(), 2*store.MaxDepth)
+			change := min(max(op.Units, -store.MaxDepth/c.Weight()), store.MaxDepth/c.Weight()) * c.Weight()
+			if undrained := max(charged.At-op.Now, 0); c.Kind == store.TokenBucket && change < 0 && op.Lease == 0 && undrained <= -change/c.Limit {
+				change = -undrained * c.Limit
+			}
+			r.Used = min(r.Used+change, 2*store.MaxDepth)
 			if c.Kind != store.CountDown {
 				r.Used = max(r.Used, 0)
 			}
@@ -169,10 +172,22 @@ func (p *Place) adjust(op *store.Op) {
 	}
 }
 
+// holdsCharge reports whether a cell, which may be nil, takes an Adjust for the window that ends at end.
+func (cell *cell) holdsCharge(op *store.Op, c *store.Counter, end int64) bool {
+	wasReset := cell != nil && op.Now < cell.resetUntil && op.ChargedAt <= cell.resetAt
+	if c.Kind == store.TokenBucket {
+		return op.Units > 0 || !wasReset
+	}
+	// A fixed window that opens after a reset has another end.
+	return cell != nil && op.Now < cell.Expires && cell.At == end && !(wasReset && c.Window.IsCalendar())
+}
+
 func (p *Place) reset(op *store.Op) {
 	for i := range op.Counters {
 		c := &op.Counters[i]
-		if cell := p.find(op, i); cell != nil {
+		if cell := p.find(op, i); cell != nil && op.Now < cell.Expires {
+			_, end := c.Window.Span(op.Now)
+			cell.resetAt, cell.resetUntil = op.Now, max(cell.Expires, end)
 			p.write(cell, op, c, store.Reading{})
 		}
 		op.Readings[i] = c.Advance(store.Reading{}, op.Now)

@@ -20,7 +20,7 @@ func (c *Counters) Sweep() {
 func (s *stripe) sweep(now int64) {
 	s.peak = max(s.peak, len(s.cells))
 	for name, cell := range s.cells {
-		if now >= cell.Expires {
+		if now >= max(cell.Expires, cell.resetUntil) {
 			cell.dropped = true
 			delete(s.cells, name)
 		}

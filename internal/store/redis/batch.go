@@ -1,6 +1,7 @@
 package redis
 
 import (
+	"cmp"
 	"context"
 	_ "embed"
 	"encoding/binary"
@@ -74,7 +75,7 @@ func (s *Store) newCall(ctx context.Context, ops []store.Op, withBody bool) *cal
 	for i := range ops {
 		op := &ops[i]
 		packed = binary.LittleEndian.AppendUint16(append(packed, byte(op.Verb)), uint16(len(op.Counters)))
-		packed = appendNumbers(packed, op.Units, op.Lease, seenUntil(op))
+		packed = appendNumbers(packed, op.Units, op.Lease, cmp.Or(op.ChargedAt, seenUntil(op)))
 		for j := range op.Counters {
 			c, r := &op.Counters[j], &op.Readings[j]
 			keys = append(keys, s.counterKey(op.Group, c.Name))

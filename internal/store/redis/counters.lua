@@ -8,9 +8,10 @@
 -- KEYS: the counters of all ops, in order.
 -- ARGV: the packed batch; the prefix of hold markers.
 -- Batch: the UTC day for which calendar windows were worked out, or -1; then for
--- each op: verb, count, units, lease, and until when it may take the short cut; and
--- for each of its counters: limit, mark, burst, ends, kind, shadow. The mark is a
--- take's last reading, or an adjustment's window. A fixed window ends at minus its length.
+-- each op: verb, count, units, lease, moment; and for each of its counters: limit,
+-- mark, burst, ends, kind, shadow. For a take, the moment is until when it may take
+-- the short cut, and the mark is its last reading. For an adjustment they are the time
+-- and the window of its charge. A fixed window ends at minus its length.
 -- Reply: the time; then for each op: taken, lease; and for each of its counters:
 -- used, at, held, short. An op that took the short cut gives SHORT_CUT and each
 -- counter's used, or only AS_SEEN if all were windows that nobody else had touched.
@@ -39,8 +40,8 @@ end
 local lastUsed, lastLimit, value, expiry
 
 while offset <= #packed do
-  local verb, count, units, lease, seenUntil, countersAt = unpack('<BHddd', packed, offset)
-  local fits, tried, asSeen, hasBuckets = now < seenUntil, 0, true, false
+  local verb, count, units, lease, moment, countersAt = unpack('<BHddd', packed, offset)
+  local fits, tried, asSeen, hasBuckets = verb == TAKE and now < moment, 0, true, false
   while fits and tried < count do
     local limit, seen, burstAt = unpack('<dd', packed, countersAt + tried * COUNTER_BYTES)
     local name, used = keys[key + tried + 1], 0
@@ -85,7 +86,7 @@ while offset <= #packed do
     reply[size + 1], size = SHORT_CUT, size + 1 + count
   else
     rules = rules or loadRules(now, reply)
-    size = rules(verb, count, units, lease, countersAt, key, size, tried)
+    size = rules(verb, count, units, lease, moment, countersAt, key, size, tried)
   end
   offset, key = countersAt + count * COUNTER_BYTES, key + count
 end

@@ -100,9 +100,9 @@ local function read(c)
   if c.kind == TOKEN_BUCKET then readBucket(c) else readWindow(c) end
 end
 
--- add charges units, and puts lease more of them out on lease. Either may be negative.
-local function add(c, units, lease)
-  c.used = min(c.used + units * c.weight, 2 * MAX_DEPTH)
+-- add changes a counter's used, and puts lease more units out on lease. Either may be negative.
+local function add(c, change, lease)
+  c.used = min(c.used + change, 2 * MAX_DEPTH)
   if c.kind ~= COUNT_DOWN then
     c.used = max(c.used, 0)
   end
@@ -145,30 +145,46 @@ local function take(count, units, lease)
   end
   if lease < SMALLEST_LEASE * units then lease = 0 end
   for i = 1, count do
-    if counters[i].short == 0 then add(counters[i], units + lease, lease) end
+    local c = counters[i]
+    if c.short == 0 then add(c, (units + lease) * c.weight, lease) end
   end
   return taken, lease
 end
 
--- A window is known by its end, which shifts a little when its slot migrates. A
--- reset can open a new window with an end just as near, and so leaves a marker.
+-- A reset leaves its time behind, since the count that follows can pass for the old one.
 local function resetMarker(c)
   return holdPrefix .. 'reset:' .. c.key
 end
 
-local function isWindowOfMark(c)
-  return c.exists and (c.at == c.mark or math.abs(c.at - c.mark) < c.slack and pcall('GET', resetMarker(c)) ~= '1')
+local function wasReset(c, since)
+  return since <= (tonumber(pcall('GET', resetMarker(c))) or -1)
 end
 
-local function adjust(count, units, lease)
+local function holdsCharge(c, units, chargedAt)
+  if c.kind == TOKEN_BUCKET then
+    return units > 0 or not wasReset(c, chargedAt)
+  elseif not c.exists then
+    return false
+  elseif c.calendar then
+    return c.at == c.mark and not wasReset(c, chargedAt)
+  end
+  -- A fixed window is known by its end. But that shifts a little when its slot
+  -- migrates, and the short cut can miss the new one after another node's reset.
+  local near, openedBefore = math.abs(c.at - c.mark) < c.slack, c.at - (c.ends - now) <= chargedAt
+  return c.at == c.mark or (near or openedBefore) and not wasReset(c, chargedAt)
+end
+
+local function adjust(count, units, lease, chargedAt)
   for i = 1, count do
     local c = counters[i]
     read(c)
-    -- Once a request's units have drained, a refund would give away those of others.
-    local drained = units < 0 and lease == 0 and now >= c.mark
-    if c.mark > 0 and not drained and (c.kind == TOKEN_BUCKET or isWindowOfMark(c)) then
+    if c.mark > 0 and holdsCharge(c, units, chargedAt) then
       local most = floor(MAX_DEPTH / c.weight)
-      add(c, min(max(units, -most), most), 0 - lease)
+      local change = min(max(units, -most), most) * c.weight
+      if c.kind == TOKEN_BUCKET and lease == 0 then
+        change = max(change, min(now - c.mark, 0) * c.limit) -- no more than has yet to drain
+      end
+      add(c, change, 0 - lease)
     end
     c.short = 0
   end
@@ -177,11 +193,9 @@ end
 local function reset(count)
   for i = 1, count do
     local c = counters[i]
-    if c.kind ~= TOKEN_BUCKET and c.slack > 0 then
-      readWindow(c)
-      if c.exists and c.ends - c.at < c.slack then
-        pcall('SET', resetMarker(c), '1', 'PXAT', int(c.at + c.slack))
-      end
+    local expiry = call('PEXPIRETIME', c.key)
+    if expiry == -1 or expiry >= now then
+      pcall('SET', resetMarker(c), int(now), 'PXAT', int(max(expiry, c.ends - 1) + c.slack))
     end
     call('DEL', c.key)
     pcall('DEL', holdPrefix .. c.key)
@@ -203,7 +217,7 @@ local function describe(i, countersAt, key)
   c.key, c.limit, c.mark, c.burst, c.kind, c.shadow = keys[key + i], limit, mark, burst, kind, shadow
   c.weight, c.ends = kind == TOKEN_BUCKET and 0 - ends or 1, ends < 0 and now - ends or ends
   -- A calendar window needs no slack: readWindow puts its end back.
-  c.calendar, c.slack = ends > 0, ends < 0 and min(floor(ends / -2), LONGEST_SHIFT) or 0
+  c.calendar, c.slack = ends > 0, ends < 0 and kind ~= TOKEN_BUCKET and min(floor(ends / -2), LONGEST_SHIFT) or 0
 end
 
 local function undoShortCut(tried, units)
@@ -216,7 +230,7 @@ local function undoShortCut(tried, units)
 end
 
 -- This runs an op of which the short cut has tried some counters, and returns the reply's new size.
-return function(verb, count, units, lease, countersAt, key, size, tried)
+return function(verb, count, units, lease, chargedAt, countersAt, key, size, tried)
   for i = 1, count do
     describe(i, countersAt, key)
   end
@@ -226,7 +240,7 @@ return function(verb, count, units, lease, countersAt, key, size, tried)
   if verb == TAKE then
     taken, lease = take(count, units, lease)
   elseif verb == ADJUST then
-    adjust(count, units, lease)
+    adjust(count, units, lease, chargedAt)
   else
     reset(count)
   end

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/caddy-keygate/keygate/internal/node"
 	"github.com/caddy-keygate/keygate/internal/plan"
 	"github.com/caddy-keygate/keygate/internal/problem"
+	"github.com/caddy-keygate/keygate/internal/store"
 )
 
 // The values of Handler.LimitHeaders.
@@ -33,21 +35,47 @@ func (h *Handler) charge(p *passage, zones plan.Zones, denial *problem.Problem) 
 	// A stranger's denial is never free, and a cost that is reported later needs
 	// a window to go to, and room in it. That holds after a free handler too.
 	needsUnit := denial != nil || p.cost == 0 && h.CostHeader != ""
-	if needsUnit && p.units == 0 && len(p.charges) > 0 {
-		zones |= p.startOver()
+	switch first := len(p.charges) == 0; {
+	case first && needsUnit:
+		p.units = 1
+	case first:
+		p.units = p.cost
+	case needsUnit && p.units == 0:
+		if refusal := p.chargeAgain(); refusal != nil {
+			return refusal
+		}
 		p.setCaller(&p.account.Caller, zones)
 	}
+	return cmp.Or(p.pay(h, zones), denial)
+}
 
-	account := p.account
-	c := charge{account: account}
-	if len(p.charges) == 0 {
-		p.units, c.Limits = p.cost, p.firstLimits[:0]
-		if needsUnit {
-			p.units = 1
+// chargeAgain replaces the caller's charges, which took nothing, by charges of one unit.
+func (p *passage) chargeAgain() *problem.Problem {
+	p.book(-1)
+	free := slices.Clone(p.charges)
+	p.units, p.paid, p.booked, p.charges = 1, 0, nil, p.charges[:0]
+	for _, c := range free {
+		if c.account.Caller.ID() != p.account.Caller.ID() {
+			continue
+		}
+		p.setCaller(&p.account.Caller, c.zones)
+		if refusal := p.pay(c.handler, c.zones); refusal != nil {
+			return refusal
 		}
 	}
+	return nil
+}
+
+// pay charges the request's units to its account, and returns the refusal or nil.
+func (p *passage) pay(h *Handler, zones plan.Zones) *problem.Problem {
+	c := charge{account: p.account, handler: h, zones: zones}
+	if len(p.charges) == 0 {
+		c.Limits = p.firstLimits[:0]
+	} else {
+		c.account = p.node.Without(p.account, p.hasPaid)
+	}
 	p.charges = append(p.charges, c)
-	d := &p.charges[len(p.charges)-1].Decision
+	account, d := c.account, &p.charges[len(p.charges)-1].Decision
 	degraded, err := p.node.Charge(account, p.units, p.stale, p.began, d)
 	if err != nil && h.management && p.stale == nil {
 		account.ChargeLocally(p.units, d) // a full Redis counts nothing, but still takes a revocation
@@ -69,7 +97,20 @@ func (h *Handler) charge(p *passage, zones plan.Zones, denial *problem.Problem) 
 		p.Header()["Retry-After"] = []string{strconv.FormatInt(max(seconds(retryAt-d.Now), 1), 10)}
 		return overLimit(limit, p.units)
 	}
-	return denial
+	return nil
+}
+
+// hasPaid reports whether the request stands charged to a counter, and within this
+// limit on it. Two handlers can see different callers of one tenant.
+func (p *passage) hasPaid(wanted store.Counter) bool {
+	for _, c := range p.charges {
+		for i, counter := range c.account.Counters() {
+			if s := c.Limits[i]; c.Admitted && !s.Short && counter.Name == wanted.Name && s.Remaining >= counter.Size()-wanted.Size() {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // shortLimit returns the limit that lacked the room, or nil, and when all such

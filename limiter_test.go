@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -16,6 +17,7 @@ import (
 	"github.com/caddy-keygate/keygate/internal/problem"
 	"github.com/caddy-keygate/keygate/internal/registry"
 	"github.com/caddy-keygate/keygate/internal/testbed"
+	"github.com/caddy-keygate/keygate/internal/usage"
 )
 
 // gate is the real app and handlers in this process, with no server around them.
@@ -42,7 +44,7 @@ func onBothStores(t *testing.T, limits string, test func(g gate)) {
 
 func startGate(t testing.TB, store, limits string) gate {
 	t.Setenv("XDG_DATA_HOME", t.TempDir())
-	app := fmt.Sprintf(`{%s, "tiers": {"free": {"limits": %s}}}`, store, limits)
+	app := fmt.Sprintf(`{%s, "tiers": {"free": {"limits": %s}, "small": {"limits": [{"count": 3}]}}, "zones": {"once": {"limits": [{"count": 1}]}}}`, store, limits)
 	quiet := &caddy.Logging{Logs: map[string]*caddy.CustomLog{"default": {BaseLog: caddy.BaseLog{Level: "error"}}}}
 	ctx, err := caddy.ProvisionContext(&caddy.Config{Logging: quiet, AppsRaw: caddy.ModuleMap{"keygate": json.RawMessage(app)}})
 	if err != nil {
@@ -167,6 +169,61 @@ func TestTwoHandlersChargeOnceAndARefusalChargesNothing(t *testing.T) {
 		g.answers(g.chain(ok, first, `{"costs": [{"cost": 1}]}`), key, "200 7")
 		g.answers(g.chain(ok, first, `{"scopes": [{"scopes": ["write"]}]}`), key, "insufficient_scope 7")
 		g.answers(g.chain(ok, `{}`), key, "200 6")
+	})
+}
+
+func TestTwoCallersOfOneTenantChargeItOnce(t *testing.T) {
+	sameTenant := `{"identity": {"tenant": "{http.keygate.tenant}", "key": "u"}}`
+	onBothStores(t, `[{"count": 10}]`, func(g gate) {
+		g.answers(g.chain(ok, `{}`, sameTenant), g.key("a"), "200 9", "200 8")
+		g.answers(g.chain(ok, `{"identity": {"tenant": "b"}}`, `{}`), g.key("b"), "200 9", "200 8")
+
+		lowerCeiling := g.chain(ok, `{"identity": {"tenant": "c"}}`, `{"identity": {"tenant": "c", "tier": "small"}}`)
+		g.answers(lowerCeiling, "", "200 9", "200 8", "200 7", "tenant_limit 0")
+		g.answers(g.chain(ok, `{}`), g.key("c"), "200 6")
+	})
+	onBothStores(t, `[{"count": 10}, {"count": 2, "per": "key"}]`, func(g gate) {
+		both, first := g.chain(ok, `{}`, sameTenant), g.key("a")
+		g.answers(both, first, "200 1", "200 0")
+		g.answers(g.chain(ok, `{}`), first, "key_limit 0")
+		g.answers(both, g.key("a"), "key_limit 0")
+	})
+}
+
+func TestAHandlerInAnErrorRouteChargesOnce(t *testing.T) {
+	onBothStores(t, `[{"count": 10}]`, func(g gate) {
+		for i, handler := range []string{`{}`, `{"forward_key": true}`, `{"refund": [5]}`} {
+			failing := g.chain(func(http.ResponseWriter, *http.Request) error { return caddyhttp.Error(http.StatusBadGateway, nil) }, handler)
+			errorRoute, tenant := g.chain(ok, handler), fmt.Sprint("t", i)
+			g.answers(caddyhttp.HandlerFunc(func(w http.ResponseWriter, r *http.Request) error {
+				if failing.ServeHTTP(w, r) == nil {
+					g.Error("the first route did not fail")
+				}
+				return errorRoute.ServeHTTP(w, r)
+			}), g.key(tenant), "200 9", "200 8")
+
+			var admitted, units int64
+			q := usage.Query{Grain: usage.Daily, Tenant: tenant, To: time.Now().Add(time.Hour)}
+			err := g.app.node.Load().Usage.Report(g.Context(), q, func(rows []usage.Row) error {
+				for _, row := range rows {
+					admitted, units = admitted+row.Admitted, units+row.Units
+				}
+				return nil
+			})
+			if err != nil || admitted != 2 || units != 2 {
+				g.Errorf("%s: two requests are billed as %d, of %d units; %v", handler, admitted, units, err)
+			}
+		}
+	})
+}
+
+func TestAFreeShadowHandlersZoneStaysInShadow(t *testing.T) {
+	onBothStores(t, `[{"count": 3}]`, func(g gate) {
+		metered := g.chain(func(w http.ResponseWriter, _ *http.Request) error {
+			w.Header().Set("X-Cost", "1")
+			return nil
+		}, `{"shadow": true, "zones": [{"zone": "once"}], "costs": [{"cost": 0}]}`, `{"cost_header": "x-cost"}`)
+		g.answers(metered, g.key("acme"), "200 0", "200 0", "200 0", "tenant_limit 0")
 	})
 }
 

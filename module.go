@@ -23,7 +23,8 @@ func init() {
 // ServeHTTP admits a request, or refuses it.
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) (err error) {
 	p := passageOf(r)
-	if p == nil {
+	first := p == nil || p.ended // error routes run after the passage has ended
+	if first {
 		stripIdentity(r.Header)
 	}
 	var route route
@@ -36,8 +37,8 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 
 	// A request has one passage, however many handlers it meets. The first
 	// handler owns it: it watches the response, and closes the books.
-	if p == nil {
-		if p = h.app.beginPassage(w, r, route.cost); p == nil {
+	if first {
+		if p = h.app.beginPassage(w, r, route.cost, p); p == nil {
 			return h.send(w, notRunning)
 		}
 		w = p

@@ -47,6 +47,8 @@ type passage struct {
 	degraded, bookedWouldRefuse bool
 	// The response has started, its cost is settled, and the handlers have ended.
 	started, settled, ended bool
+	// counted is set if the metrics already have the request, as admitted.
+	counted bool
 
 	identity     [len(identityHeaders)]string
 	legacyValues [3]string
@@ -57,19 +59,18 @@ type passage struct {
 // charge is one handler's charge to an account.
 type charge struct {
 	account *node.Account
+	handler *Handler
+	zones   plan.Zones
 	meter.Decision
 }
 
 func passageOf(r *http.Request) *passage {
-	// Error routes run after the passage has ended, and start another.
-	if p, _ := caddyhttp.GetVar(r.Context(), passageVar).(*passage); p != nil && !p.ended {
-		return p
-	}
-	return nil
+	p, _ := caddyhttp.GetVar(r.Context(), passageVar).(*passage)
+	return p
 }
 
-// beginPassage returns nil if the app is not running.
-func (a *App) beginPassage(w http.ResponseWriter, r *http.Request, cost int64) *passage {
+// beginPassage returns nil if the app is not running. In an error route, failed is the passage that has ended.
+func (a *App) beginPassage(w http.ResponseWriter, r *http.Request, cost int64, failed *passage) *passage {
 	n := a.enter(r.Context())
 	if n == nil {
 		return nil
@@ -79,7 +80,25 @@ func (a *App) beginPassage(w http.ResponseWriter, r *http.Request, cost int64) *
 	p.stale = n.Registry.Fresh(p.began)
 	caddyhttp.SetVar(r.Context(), passageVar, p)
 	r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Map(p.placeholder)
+	if failed != nil {
+		p.resume(failed)
+	}
 	return p
+}
+
+// resume takes over a failed passage's caller, and its place in the books unless
+// it was refused. A charge that stands is final; one that went back is made anew.
+func (p *passage) resume(failed *passage) {
+	if p.account = failed.account; failed.booked == nil {
+		return
+	}
+	p.began, p.cost, p.counted = failed.began, failed.cost, true
+	if failed.units == 0 {
+		failed.book(-1)
+		return
+	}
+	p.booked, p.bookedWouldRefuse, p.wouldRefuse = failed.booked, failed.bookedWouldRefuse, failed.wouldRefuse
+	p.units, p.paid, p.charges, p.settled = failed.units, failed.paid, failed.charges, true
 }
 
 // setCaller takes up a caller's account for the zones that it has yet to pay in.
@@ -89,13 +108,6 @@ func (p *passage) setCaller(c *node.Caller, zones plan.Zones) {
 		p.paid = 0
 	}
 	p.account = p.node.Account(p.app.plan, c, zones&^p.paid, p.began)
-}
-
-// startOver forgets charges that took nothing, and returns the zones that they were in.
-func (p *passage) startOver() (zones plan.Zones) {
-	p.book(-1)
-	zones, p.paid, p.booked, p.charges = p.paid, 0, nil, p.charges[:0]
-	return zones
 }
 
 // admitted enters the request in the usage at once, since its response may last for days.
@@ -157,8 +169,9 @@ func (p *passage) settle(units int64) {
 func (p *passage) end(err error) {
 	defer p.app.leave()
 	p.endResponse(err)
-	p.ended = true
-	p.app.count(p)
+	if p.ended = true; !p.counted || p.refusal != "" {
+		p.app.count(p)
+	}
 }
 
 // String keeps the passage's insides out of {http.vars.*}.

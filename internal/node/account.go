@@ -62,13 +62,35 @@ func (n *Node) openAccount(p *plan.Plan, c *Caller, zones plan.Zones, now regist
 	if a.Tier != s.Tier {
 		n.logStrayTier(s.Tier)
 	}
+	n.openCounters(a, s.Group(), buckets)
+	return a.touch()
+}
+
+// Without returns an account for one request, on those of a's counters that skip does not pick.
+func (n *Node) Without(a *Account, skip func(store.Counter) bool) *Account {
+	var buckets []plan.Bucket
+	for i, c := range a.Counters() {
+		if b := a.Limits[i].Bucket; !skip(c) {
+			b.Counter = c
+			buckets = append(buckets, b)
+		}
+	}
+	if len(buckets) == len(a.Limits) {
+		return a
+	}
+	rest := &Account{Terms: n.sharedTerms(a.plan, a.Tier, a.Scopes, a.zones, buckets), Tab: n.Usage.Tab(a.Who), Caller: a.Caller}
+	n.openCounters(rest, a.Group(), buckets)
+	rest.Close()
+	return rest
+}
+
+func (n *Node) openCounters(a *Account, group string, buckets []plan.Bucket) {
 	for i, b := range buckets {
 		if b.Window.IsCalendar() && b.Per == plan.PerTenant && !b.Shadow {
 			a.quotas = append(a.quotas, quota{limit: i})
 		}
 	}
-	a.Open(n.Meter, s.Group(), counters(buckets))
-	return a.touch()
+	a.Open(n.Meter, group, counters(buckets))
 }
 
 // counters puts the names in one string, which is one cache miss and one object to collect.

@@ -15,8 +15,9 @@ import (
 // terms share them, so they stay in the processor's cache.
 type Terms struct {
 	termsID
-	Scopes plan.Scopes
-	Limits []*Limit
+	Scopes   plan.Scopes
+	OnOutage plan.Outage
+	Limits   []*Limit
 }
 
 type termsID struct {
@@ -24,7 +25,7 @@ type termsID struct {
 	Tier string
 	// ScopesText is Scopes as a header shows them.
 	ScopesText string
-	OnOutage   plan.Outage
+	zones      plan.Zones
 	limitsHash uint64
 }
 
@@ -47,11 +48,11 @@ func (n *Node) sharedTerms(p *plan.Plan, tier string, scopes plan.Scopes, zones 
 	for _, b := range buckets {
 		maphash.WriteComparable(&limits, unnamed(b))
 	}
-	id := termsID{p, tier, strings.Join(scopes, " "), p.OnOutage(zones), limits.Sum64()}
+	id := termsID{p, tier, strings.Join(scopes, " "), zones, limits.Sum64()}
 	if t, found := n.terms.Load(id); found && slices.EqualFunc(t.Limits, buckets, (*Limit).is) {
 		return t
 	}
-	t := &Terms{termsID: id, Scopes: scopes, Limits: make([]*Limit, len(buckets))}
+	t := &Terms{termsID: id, Scopes: scopes, OnOutage: p.OnOutage(zones), Limits: make([]*Limit, len(buckets))}
 	for i, b := range buckets {
 		t.Limits[i] = &Limit{Bucket: unnamed(b), SizeText: strconv.FormatInt(b.Size(), 10)}
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/caddy-keygate/keygate/internal/plan"
@@ -129,6 +130,9 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 		errs = append(errs, h.Scopes[i].load(ctx))
 	}
 	for i := range h.Costs {
+		if i > 0 && len(h.Costs[i-1].sets) == 0 {
+			h.app.log.Warn("a cost rule never applies, because the one before it matches every request: put that one last", zap.Int64("cost", h.Costs[i].Cost))
+		}
 		errs = append(errs, h.Costs[i].load(ctx))
 	}
 	for i := range h.Zones {
@@ -162,7 +166,7 @@ func (h *Handler) check() error {
 	}
 	for _, field := range fields {
 		if !httpguts.ValidHeaderFieldName(field) || isIdentityHeader(field) {
-			return fmt.Errorf("%q cannot be used as a header's name: choose one such as X-API-Key", field)
+			return fmt.Errorf("%q cannot be used as a header's name: use letters, digits and dashes, and no X-Keygate- in front", field)
 		}
 	}
 	for _, rule := range h.Scopes {

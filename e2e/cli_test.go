@@ -172,6 +172,11 @@ func TestCLIReportsUsageInEachFormat(t *testing.T) {
 	if got := shellJSON[testbed.Page[row]](sh, "usage", "--by", "hour").Items; !slices.Equal(got, []row{{1}}) {
 		t.Errorf("got the rows %v", got)
 	}
+	mentions(t, sh.exits(exitOK, "usage", "Acme", "--csv").Stderr, `No tenant has the name "Acme"`)
+	mentions(t, sh.exits(exitOK, "usage", "--csv", "--from", "2020-01-01T00:00:00-05:00").Stderr, "the day from 2020-01-01T00:00:00Z, which is reported whole")
+	if remarks := sh.exits(exitOK, "usage", "acme", "--csv", "--from", "2020-01-01T01:00:00+01:00").Stderr; remarks != "" {
+		t.Errorf("a plain report has the remarks %q", remarks)
+	}
 	mentions(t, sh.exits(exitRefused, "usage", "--from", "monday").Stderr, "--from: give a date")
 }
 
@@ -201,6 +206,7 @@ func TestCLIRefusesMisuseAndKeepsKeysOutOfLogs(t *testing.T) {
 		{"overrides", "set", "acme", "--reason", "why"},
 		{"usage", "--csv", "--json"},
 		{"status", "now"},
+		{"status", "--address", "http://127.0.0.1:1"},
 	} {
 		out := sh.exits(exitMisuse, args...)
 		mentions(t, out.Stderr, "--help")

@@ -192,3 +192,12 @@ func TestACostThatCanNeverFitIsToldSoAndCostsNothing(t *testing.T) {
 		}
 	})
 }
+
+func TestACostRuleThatCanNeverApplyIsLogged(t *testing.T) {
+	t.Parallel()
+	r := onEmbedded(t)
+	node := r.start(config{handler: "cost /dear 10\ncost 1"})
+	omits(t, "the log", node.Log(), "never applies")
+	node.Reload(r.caddyfile(config{handler: "cost 1\ncost /dear 10"}))
+	mentions(t, node.Log(), "a cost rule never applies")
+}

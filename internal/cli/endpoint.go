@@ -43,7 +43,9 @@ func withJSON[T any](method, path string, body T) request {
 
 // locate settles the address, once.
 func (e *endpoint) locate() error {
-	if e.address != "" {
+	if strings.Contains(e.address, "://") {
+		return misuse("the admin address %s is a URL: give it as host:port or unix/<path>", e.address)
+	} else if e.address != "" {
 		return nil
 	}
 	caddy.BufferedLog() // never flushed: the adapter's remarks are noise here

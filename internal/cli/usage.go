@@ -10,6 +10,7 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -45,9 +46,7 @@ by day, or the last 24 hours by hour. A report that is cut off ends with exit co
 				query.Set(name, f.Value.String())
 			}
 		}
-		if query.Get("by") == usage.Hourly.Name && query.Has("from") {
-			a.remark(fmt.Sprintf("Hours are kept for %d days; use --by day for anything older.", usage.Hourly.Kept/usage.Daily.Length))
-		}
+		a.remarkOnUsage(query)
 		if format == "csv" {
 			query.Set("format", format)
 		}
@@ -61,6 +60,27 @@ by day, or the last 24 hours by hour. A report that is cut off ends with exit co
 		}
 		return a.relay(body)
 	})
+}
+
+// remarkOnUsage says where a report covers more or less than its query seems to ask.
+func (a *app) remarkOnUsage(query url.Values) {
+	grain := usage.Daily
+	if query.Get("by") == usage.Hourly.Name {
+		if grain = usage.Hourly; query.Has("from") {
+			a.remark(fmt.Sprintf("Hours are kept for %d days; use --by day for anything older.", grain.Kept/usage.Daily.Length))
+		}
+	}
+	for _, name := range []string{"from", "to"} {
+		if at, err := time.Parse(time.RFC3339, query.Get(name)); err == nil && !at.Truncate(grain.Length).Equal(at) {
+			a.remark(fmt.Sprintf("--%s falls within the %s from %s, which is reported whole.", name, grain.Name, at.UTC().Truncate(grain.Length).Format(time.RFC3339)))
+		}
+	}
+	if tenant := query.Get("tenant"); tenant != "" {
+		_, err := a.fetch(get(tenantPath(tenant), nil))
+		if f, _ := errors.AsType[*failure](err); f != nil && f.code == exitNotFound {
+			a.remark(fmt.Sprintf("No tenant has the name %q, unless it comes from an identity. Letter case counts.", tenant))
+		}
+	}
 }
 
 func usageFormat(cmd *cobra.Command) (string, error) {

@@ -96,7 +96,8 @@ func (l Limit) Check() error {
 	case l.Count < 0 || l.Count > store.MaxCount:
 		return fmt.Errorf("a count must be from 0 to %d", store.MaxCount)
 	case per != PerTenant && per != PerKey:
-		return fmt.Errorf("a limit is per tenant or per key, not per %q; requests with no key count per address by themselves", per)
+		return fmt.Errorf("a limit is per tenant or per key, not per %q; a window needs no per, as in 'limit 100 month', "+
+			"and requests with no key count per address by themselves", per)
 	case l.Burst < 0 || l.Burst > store.MaxCount:
 		return fmt.Errorf("a burst must be from 1 to %d", store.MaxCount)
 	case l.Burst > 0 && l.Window.IsCalendar():

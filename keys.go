@@ -50,6 +50,9 @@ func (h *Handler) identify(p *passage, r *http.Request, zones plan.Zones) (denia
 		caller, denial = h.Identity.caller(p, r)
 	case p.account != nil && p.account.Caller.Key != "":
 		caller = p.account.Caller // an earlier handler has authenticated it
+		if p.failed != nil {
+			_, _ = h.takeKey(r.Header) // it was forwarded to another upstream
+		}
 	default:
 		var holder *node.Account
 		if holder, denial = h.keyHolder(p, r, zones); holder != nil {
@@ -151,7 +154,7 @@ func (i *Identity) caller(p *passage, r *http.Request) (node.Caller, *problem.Pr
 // authorize returns why an identified caller may not use a route, or nil.
 func (h *Handler) authorize(account *node.Account, r *http.Request, rt *route) *problem.Problem {
 	switch {
-	case !account.Known && rt.anonymous && len(rt.scopes) == 0:
+	case !account.Known && rt.isOpen():
 		return nil
 	case !account.Known:
 		return h.missingKey

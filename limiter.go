@@ -41,24 +41,25 @@ func (h *Handler) charge(p *passage, zones plan.Zones, denial *problem.Problem) 
 	case first:
 		p.units = p.cost
 	case needsUnit && p.units == 0:
-		if refusal := p.chargeAgain(); refusal != nil {
+		caller := &p.account.Caller
+		if refusal := p.chargeAgain(denial); refusal != nil {
 			return refusal
 		}
-		p.setCaller(&p.account.Caller, zones)
+		p.setCaller(caller, zones)
 	}
 	return cmp.Or(p.pay(h, zones), denial)
 }
 
-// chargeAgain replaces the caller's charges, which took nothing, by charges of one unit.
-func (p *passage) chargeAgain() *problem.Problem {
+// chargeAgain replaces the charges so far, which took nothing, by charges of one unit.
+func (p *passage) chargeAgain(denial *problem.Problem) *problem.Problem {
 	p.book(-1)
 	free := slices.Clone(p.charges)
 	p.units, p.paid, p.booked, p.charges = 1, 0, nil, p.charges[:0]
 	for _, c := range free {
-		if c.account.Caller.ID() != p.account.Caller.ID() {
+		if denial != nil && c.account.Caller.Known() {
 			continue
 		}
-		p.setCaller(&p.account.Caller, c.zones)
+		p.setCaller(&c.account.Caller, c.zones)
 		if refusal := p.pay(c.handler, c.zones); refusal != nil {
 			return refusal
 		}
@@ -71,7 +72,8 @@ func (p *passage) pay(h *Handler, zones plan.Zones) *problem.Problem {
 	c := charge{account: p.account, handler: h, zones: zones}
 	if len(p.charges) == 0 {
 		c.Limits = p.firstLimits[:0]
-	} else {
+	}
+	if len(p.charges) > 0 || p.billed() {
 		c.account = p.node.Without(p.account, p.hasPaid)
 	}
 	p.charges = append(p.charges, c)
@@ -105,12 +107,14 @@ func (p *passage) pay(h *Handler, zones plan.Zones) *problem.Problem {
 func (p *passage) hasPaid(wanted store.Counter) bool {
 	for _, c := range p.charges {
 		for i, counter := range c.account.Counters() {
-			if s := c.Limits[i]; c.Admitted && !s.Short && counter.Name == wanted.Name && s.Remaining >= counter.Size()-wanted.Size() {
+			s := c.Limits[i]
+			within := counter.Kind == store.CountDown || s.Remaining >= counter.Size()-wanted.Size()
+			if c.Admitted && !s.Short && counter.Name == wanted.Name && within {
 				return true
 			}
 		}
 	}
-	return false
+	return p.billed() && p.failed.hasPaid(wanted)
 }
 
 // shortLimit returns the limit that lacked the room, or nil, and when all such

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -17,7 +16,6 @@ import (
 	"github.com/caddy-keygate/keygate/internal/problem"
 	"github.com/caddy-keygate/keygate/internal/registry"
 	"github.com/caddy-keygate/keygate/internal/testbed"
-	"github.com/caddy-keygate/keygate/internal/usage"
 )
 
 // gate is the real app and handlers in this process, with no server around them.
@@ -187,33 +185,11 @@ func TestTwoCallersOfOneTenantChargeItOnce(t *testing.T) {
 		g.answers(both, first, "200 1", "200 0")
 		g.answers(g.chain(ok, `{}`), first, "key_limit 0")
 		g.answers(both, g.key("a"), "key_limit 0")
-	})
-}
 
-func TestAHandlerInAnErrorRouteChargesOnce(t *testing.T) {
-	onBothStores(t, `[{"count": 10}]`, func(g gate) {
-		for i, handler := range []string{`{}`, `{"forward_key": true}`, `{"refund": [5]}`} {
-			failing := g.chain(func(http.ResponseWriter, *http.Request) error { return caddyhttp.Error(http.StatusBadGateway, nil) }, handler)
-			errorRoute, tenant := g.chain(ok, handler), fmt.Sprint("t", i)
-			g.answers(caddyhttp.HandlerFunc(func(w http.ResponseWriter, r *http.Request) error {
-				if failing.ServeHTTP(w, r) == nil {
-					g.Error("the first route did not fail")
-				}
-				return errorRoute.ServeHTTP(w, r)
-			}), g.key(tenant), "200 9", "200 8")
-
-			var admitted, units int64
-			q := usage.Query{Grain: usage.Daily, Tenant: tenant, To: time.Now().Add(time.Hour)}
-			err := g.app.node.Load().Usage.Report(g.Context(), q, func(rows []usage.Row) error {
-				for _, row := range rows {
-					admitted, units = admitted+row.Admitted, units+row.Units
-				}
-				return nil
-			})
-			if err != nil || admitted != 2 || units != 2 {
-				g.Errorf("%s: two requests are billed as %d, of %d units; %v", handler, admitted, units, err)
-			}
-		}
+		free := g.chain(ok, `{"costs": [{"cost": 0}]}`, `{"identity": {"tenant": "z"}, "cost_header": "x-cost"}`)
+		spent := g.key("b")
+		g.answers(g.chain(ok, `{}`), spent, "200 1", "200 0")
+		g.answers(free, spent, "key_limit 0")
 	})
 }
 

@@ -107,8 +107,8 @@ func (a *App) count(p *passage) {
 	}
 	outcome := outcomeAdmitted
 	switch {
-	case p.refusal != "":
-		outcome = string(p.refusal)
+	case p.refusal != nil:
+		outcome = string(p.refusal.Code)
 	case p.wouldRefuse != "":
 		outcome = outcomeShadowPass
 	case p.degraded:

@@ -31,8 +31,12 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	if err := h.route(r, &route); err != nil {
 		return err
 	}
-	if !route.guarded {
+	// A refusal that was handed to the error routes stands, unless they are open to all.
+	refused := p != nil && p.refusal != nil
+	if !route.guarded || refused && route.isOpen() {
 		return next.ServeHTTP(w, r)
+	} else if refused {
+		return h.send(w, p.refusal)
 	}
 
 	// A request has one passage, however many handlers it meets. The first

@@ -1,7 +1,6 @@
 package keygate
 
 import (
-	"cmp"
 	"net/http"
 	"time"
 
@@ -43,12 +42,13 @@ type passage struct {
 
 	// booked is the account that the request stands in the usage of, as admitted.
 	booked                      *node.Account
-	refusal, wouldRefuse        problem.Code
+	refusal                     *problem.Problem
+	wouldRefuse                 problem.Code
 	degraded, bookedWouldRefuse bool
 	// The response has started, its cost is settled, and the handlers have ended.
 	started, settled, ended bool
-	// counted is set if the metrics already have the request, as admitted.
-	counted bool
+	// failed is, in an error route, the passage that has already counted the request as admitted.
+	failed *passage
 
 	identity     [len(identityHeaders)]string
 	legacyValues [3]string
@@ -86,20 +86,15 @@ func (a *App) beginPassage(w http.ResponseWriter, r *http.Request, cost int64, f
 	return p
 }
 
-// resume takes over a failed passage's caller, and its place in the books unless
-// it was refused. A charge that stands is final; one that went back is made anew.
+// resume takes over the caller of a passage that was admitted, and then failed. If
+// that one's charge went back, this one makes its own. Otherwise the bill is final.
 func (p *passage) resume(failed *passage) {
-	if p.account = failed.account; failed.booked == nil {
-		return
+	if p.failed, p.account, p.wishes = failed, failed.account, failed.wishes; p.billed() {
+		p.cost, p.paid = failed.cost, failed.paid
 	}
-	p.began, p.cost, p.counted = failed.began, failed.cost, true
-	if failed.units == 0 {
-		failed.book(-1)
-		return
-	}
-	p.booked, p.bookedWouldRefuse, p.wouldRefuse = failed.booked, failed.bookedWouldRefuse, failed.wouldRefuse
-	p.units, p.paid, p.charges, p.settled = failed.units, failed.paid, failed.charges, true
 }
+
+func (p *passage) billed() bool { return p.failed != nil && p.failed.units > 0 }
 
 // setCaller takes up a caller's account for the zones that it has yet to pay in.
 // For somebody other than before, that is all of them.
@@ -112,7 +107,7 @@ func (p *passage) setCaller(c *node.Caller, zones plan.Zones) {
 
 // admitted enters the request in the usage at once, since its response may last for days.
 func (p *passage) admitted(h *Handler) {
-	if h.management {
+	if h.management || p.billed() {
 		p.account.Tab.Add(p.began, usage.Admitted, 0)
 		return
 	}
@@ -126,9 +121,13 @@ func (p *passage) book(sign int64) {
 	if p.booked == nil {
 		return
 	}
-	p.booked.Tab.Add(p.began, usage.Admitted, sign)
-	if p.units != 1 {
-		p.booked.Tab.Add(p.began, usage.ExtraUnits, sign*(p.units-1))
+	requests := int64(1)
+	if p.failed != nil {
+		requests = 0
+	}
+	p.booked.Tab.Add(p.began, usage.Admitted, sign*requests)
+	if p.units != requests {
+		p.booked.Tab.Add(p.began, usage.ExtraUnits, sign*(p.units-requests))
 	}
 	if p.bookedWouldRefuse {
 		p.booked.Tab.Add(p.began, usage.WouldRefuse, sign)
@@ -142,7 +141,7 @@ func (p *passage) refused(refusal *problem.Problem, h *Handler) {
 		p.settle(0)
 	}
 	p.book(-1)
-	p.booked, p.refusal, p.settled = nil, refusal.Code, true
+	p.booked, p.refusal, p.settled = nil, refusal, true
 	if !h.management {
 		p.account.Tab.Add(p.began, usage.Refused(refusal.Code), 1)
 	}
@@ -169,7 +168,7 @@ func (p *passage) settle(units int64) {
 func (p *passage) end(err error) {
 	defer p.app.leave()
 	p.endResponse(err)
-	if p.ended = true; !p.counted || p.refusal != "" {
+	if p.ended = true; p.failed == nil || p.refusal != nil {
 		p.app.count(p)
 	}
 }
@@ -194,7 +193,10 @@ func (p *passage) placeholder(name string) (any, bool) {
 	case "http.keygate.scopes":
 		return p.account.ScopesText, true
 	case "http.keygate.code":
-		return string(cmp.Or(p.refusal, p.wouldRefuse)), true
+		if p.refusal != nil {
+			return string(p.refusal.Code), true
+		}
+		return string(p.wouldRefuse), true
 	case "http.keygate.remaining":
 		if limit, status := p.tightest(); limit != nil {
 			return max(status.Remaining, 0), true

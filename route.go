@@ -16,6 +16,9 @@ type route struct {
 	cost               int64
 }
 
+// isOpen reports whether a request needs no key.
+func (rt *route) isOpen() bool { return rt.anonymous && len(rt.scopes) == 0 }
+
 // route fills in rt, which starts as unguarded.
 func (h *Handler) route(r *http.Request, rt *route) (err error) {
 	matches := func(m *Matcher) bool {

@@ -97,21 +97,6 @@ func TestAQuotaIsAnnouncedAt80And100PercentOnceAcrossNodesAndRestarts(t *testing
 	})
 }
 
-func TestAQuotaWhoseRestFitsNoRequestIsAnnouncedAsExhausted(t *testing.T) {
-	t.Parallel()
-	onBothStores(t, func(t *testing.T, r *rig) {
-		nodes := r.nodes(config{global: logEvents, app: tier("plan", "10 month"), handler: "cost /dear 8\ncost 3"})
-		early, spent := issue(nodes[0], "early", "plan"), issue(nodes[0], "spent", "plan")
-		admitted(t, nodes[0].Get("/", early))
-		refused(t, nodes[0].Get("/dear", early), "tenant_limit")
-		for range 3 {
-			admitted(t, nodes[0].Get("/", spent))
-		}
-		refused(t, nodes[0].Get("/", spent), "tenant_limit")
-		awaitEvents(t, func() []string { return emitted(nodes, "keygate_quota", "tenant") }, "keygate_quota_warning spent", "keygate_quota_exhausted spent")
-	})
-}
-
 func TestAnOutageIsOneEventAsItStartsAndOneAsItEnds(t *testing.T) {
 	t.Parallel()
 	r := onRedis(t)

@@ -28,11 +28,8 @@ func (n *Node) watchQuotas(a *Account, d *meter.Decision) {
 		l, s := a.Limits[q.limit], d.Limits[q.limit]
 		var reached []int
 		for mark := range quotaMarks {
-			// What is left of a quota that is nearly spent may be too little for any request.
-			if left := max(s.Remaining, 0); left*100 > l.Limit*(100-quotaMarks[mark].percent) && (mark == 0 || !s.Short) {
-				break
-			}
-			if q.announced[mark].Load() != s.ResetAt && q.announced[mark].Swap(s.ResetAt) != s.ResetAt {
+			if max(s.Remaining, 0)*100 <= l.Limit*(100-quotaMarks[mark].percent) && q.announced[mark].Load() != s.ResetAt &&
+				q.announced[mark].Swap(s.ResetAt) != s.ResetAt {
 				reached = append(reached, mark)
 			}
 		}

@@ -93,6 +93,9 @@ func unitsGoBackToTheirWindow(t *testing.T, s store.Store) {
 		if left := refund(3, old); left != 6 {
 			t.Errorf("%s: a refund from before a reset left %d", c.Name, left)
 		}
+		if left := refund(-3, old); left != 6 {
+			t.Errorf("%s: a cost from before a reset left %d", c.Name, left)
+		}
 		if left := refund(1, fresh); left != 7 {
 			t.Errorf("%s: a refund from after a reset left %d", c.Name, left)
 		}

@@ -176,7 +176,7 @@ func (p *Place) adjust(op *store.Op) {
 func (cell *cell) holdsCharge(op *store.Op, c *store.Counter, end int64) bool {
 	wasReset := cell != nil && op.Now < cell.resetUntil && op.ChargedAt <= cell.resetAt
 	if c.Kind == store.TokenBucket {
-		return op.Units > 0 || !wasReset
+		return !wasReset
 	}
 	// A fixed window that opens after a reset has another end.
 	return cell != nil && op.Now < cell.Expires && cell.At == end && !(wasReset && c.Window.IsCalendar())

@@ -160,9 +160,9 @@ local function wasReset(c, since)
   return since <= (tonumber(pcall('GET', resetMarker(c))) or -1)
 end
 
-local function holdsCharge(c, units, chargedAt)
+local function holdsCharge(c, chargedAt)
   if c.kind == TOKEN_BUCKET then
-    return units > 0 or not wasReset(c, chargedAt)
+    return not wasReset(c, chargedAt)
   elseif not c.exists then
     return false
   elseif c.calendar then
@@ -178,7 +178,7 @@ local function adjust(count, units, lease, chargedAt)
   for i = 1, count do
     local c = counters[i]
     read(c)
-    if c.mark > 0 and holdsCharge(c, units, chargedAt) then
+    if c.mark > 0 and holdsCharge(c, chargedAt) then
       local most = floor(MAX_DEPTH / c.weight)
       local change = min(max(units, -most), most) * c.weight
       if c.kind == TOKEN_BUCKET and lease == 0 then

@@ -43,6 +43,23 @@ func TestQuotasEndAtMidnightOnTheFirstOrOnTheBillingDay(t *testing.T) {
 	})
 }
 
+func TestANewBillingDayEndsThePeriodWithoutWaitingForARequest(t *testing.T) {
+	t.Parallel()
+	onBothStores(t, func(t *testing.T, r *rig) {
+		node := r.start(config{app: tier("monthly", "1 month")})
+		operator, key, tomorrow := operatorOf(t, node), issue(node, "acme", "monthly"), today().AddDate(0, 0, 1)
+		bill := func(day time.Time) {
+			operator.does("PATCH", tenantPath("acme"), fmt.Sprintf(`{"billing_day":%d}`, day.Day()))
+		}
+		later := tomorrow.AddDate(0, 0, 10)
+		bill(later)
+		admitted(t, node.Get("/", key))
+		bill(tomorrow)
+		bill(later) // as if tomorrow had gone by
+		wantResetAt(t, node.Get("/", key), tomorrow)
+	})
+}
+
 func TestAnOverrideChangesOrAddsAQuotaAndKeepsWhatWasUsed(t *testing.T) {
 	t.Parallel()
 	onBothStores(t, func(t *testing.T, r *rig) {

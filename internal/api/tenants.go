@@ -67,6 +67,9 @@ func (c *call) updateTenant() error {
 		return err
 	}
 	t, err := c.Node.Registry.UpdateTenant(c.r.Context(), c.editor(), c.r.PathValue("tenant"), settings)
+	if err == nil && settings.BillingDay != nil {
+		err = c.Node.ApplyBillingDay(c.r.Context(), c.Plan, t, c.KeylessTenants)
+	}
 	if err != nil {
 		return err
 	}

@@ -125,14 +125,17 @@ func (p *Plan) tierTerms(s Subject) terms {
 // keyBucket returns the shortest limit per key, or else a copy of the ceiling.
 // A quota per key is no key bucket, unless the ceiling is a quota too.
 func (ts terms) keyBucket() (t term, copied bool) {
-	ceiling, key := ts.shortest(PerTenant), ts.shortest(PerKey)
-	if copied = ceiling >= 0 && (key < 0 || ts[key].Window.IsCalendar() && !ts[ceiling].Window.IsCalendar()); copied {
-		t = ts[ceiling]
-		t.Countdown = ""
-	} else if key >= 0 {
-		t = ts[key]
+	ceiling, candidates := ts.shortest(PerTenant), ts
+	if ceiling >= 0 && !ts[ceiling].Window.IsCalendar() {
+		candidates = slices.DeleteFunc(slices.Clone(ts), func(t term) bool { return t.Window.IsCalendar() })
 	}
-	t.Per = PerKey
+	if key := candidates.shortest(PerKey); key >= 0 {
+		return candidates[key], false
+	}
+	if copied = ceiling >= 0; copied {
+		t = ts[ceiling]
+	}
+	t.Per, t.Countdown = PerKey, ""
 	return t, copied
 }
 
@@ -161,14 +164,6 @@ func (ts terms) shortest(per Per) int {
 		}
 	}
 	return best
-}
-
-// binding is shortest, or the ceiling where there is no such limit.
-func (ts terms) binding(per Per) int {
-	if i := ts.shortest(per); i >= 0 {
-		return i
-	}
-	return ts.shortest(PerTenant)
 }
 
 // override sets the count of the limit with the same window. If there is none,
@@ -224,19 +219,18 @@ func (ts terms) perAddress() (merged terms) {
 // given tier, so that a later change to the tier cannot change its meaning.
 func (p *Plan) Complete(o Override, tier string) Override {
 	ts := p.tierTerms(Subject{Tenant: "any", Key: "any", Tier: p.Tier(tier)})
-	windowOf := func(per Per) window.Window {
-		if i := ts.binding(per); i >= 0 {
-			return ts[i].Window
-		}
-		return p.zones[0].window
+	ceiling := p.zones[0].window
+	if i := ts.shortest(PerTenant); i >= 0 {
+		ceiling = ts[i].Window
 	}
+	key, _ := ts.keyBucket()
 	given, givenForKeys := o.Window, cmp.Or(o.KeyWindow, o.Window)
 	o.Window, o.KeyWindow = window.Window{}, window.Window{}
 	if o.Limit != nil {
-		o.Window = cmp.Or(given, windowOf(PerTenant))
+		o.Window = cmp.Or(given, ceiling)
 	}
 	if o.KeyLimit != nil {
-		o.KeyWindow = cmp.Or(givenForKeys, windowOf(PerKey))
+		o.KeyWindow = cmp.Or(givenForKeys, key.Window, ceiling)
 	}
 	return o
 }
@@ -247,8 +241,8 @@ func (p *Plan) Headroom(s Subject) (hasCeiling bool, keyLimit int64) {
 	s.Tier = p.Tier(s.Tier)
 	ts := p.tierTerms(s)
 	keyLimit = store.MaxCount
-	if key := ts.binding(PerKey); key >= 0 {
-		keyLimit = ts[key].Count
+	if key, _ := ts.keyBucket(); !key.Window.IsZero() {
+		keyLimit = key.Count
 	}
 	return ts.shortest(PerTenant) >= 0, keyLimit
 }

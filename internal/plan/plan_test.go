@@ -132,6 +132,31 @@ func TestAKeyIsBoundByACeilingThatHasNoCopy(t *testing.T) {
 	}
 }
 
+func TestAQuotaPerKeyIsNotTheKeyBucket(t *testing.T) {
+	daily, long := Limit{Count: 1000, Window: window.Day, Per: PerKey}, window.Of(30*24*time.Hour)
+	for _, limits := range [][]Limit{
+		{{Count: 10, Window: second, Burst: 20}, daily},
+		{{Count: 10, Window: second, Countdown: "left:<tenant>"}, daily},
+		{{Count: 10, Window: long}, daily},
+		{{Count: 50, Window: long}, daily, {Count: 10, Window: long, Per: PerKey}},
+	} {
+		p, s := mustPlan(t, withTier(limits...)), Subject{Tenant: "acme", Key: "k", Tier: "t"}
+		names := map[string]bool{}
+		for _, b := range p.Buckets(s, TierZone) {
+			if names[b.Name] {
+				t.Errorf("%v: %s is charged twice", limits, b.Name)
+			}
+			names[b.Name] = true
+		}
+		_, ofTier := p.Headroom(s)
+		s.KeyLimit = new(int64(2))
+		_, own := p.Headroom(s)
+		if o := p.Complete(Override{KeyLimit: s.KeyLimit}, "t"); ofTier != 10 || own != 2 || o.KeyWindow != limits[0].Window {
+			t.Errorf("%v: keys get %d, or %d of their own, and an override is over %v", limits, ofTier, own, o.KeyWindow)
+		}
+	}
+}
+
 func TestNoTwoSubjectsShareACounter(t *testing.T) {
 	p := mustPlan(t, withTier(
 		Limit{Count: 1}, Limit{Count: 1, Window: hour}, Limit{Count: 1, Burst: 1}, Limit{Count: 1, Shadow: true},

@@ -119,7 +119,7 @@ func (p *Place) take(op *store.Op) {
 	for i := range op.Counters {
 		c := &op.Counters[i]
 		cells = append(cells, p.find(op, i))
-		r := cells[i].read(c, op.Now)
+		r := p.read(cells[i], c, op.Now)
 		left := c.Left(r)
 		r.Short = op.Units > 0 && left < op.Units
 		op.Readings[i] = r
@@ -154,7 +154,7 @@ func (p *Place) adjust(op *store.Op) {
 	for i := range op.Counters {
 		c, charged := &op.Counters[i], op.Readings[i]
 		cell := p.find(op, i)
-		r := cell.read(c, op.Now)
+		r := p.read(cell, c, op.Now)
 		if !charged.Short && cell.holdsCharge(op, c, charged.At) {
 			// The clamp keeps a huge settled cost from overflowing a token bucket.
 			change := min(max(op.Units, -store.MaxDepth/c.Weight()), store.MaxDepth/c.Weight()) * c.Weight()
@@ -195,7 +195,7 @@ func (p *Place) reset(op *store.Op) {
 }
 
 // read returns the state at now of a cell, which may be nil.
-func (cell *cell) read(c *store.Counter, now int64) store.Reading {
+func (s *stripe) read(cell *cell, c *store.Counter, now int64) store.Reading {
 	if cell == nil || now >= cell.Expires {
 		return c.Advance(store.Reading{}, now)
 	}
@@ -210,6 +210,7 @@ func (cell *cell) read(c *store.Counter, now int64) store.Reading {
 	// The window may have been shortened, or the clock set back.
 	if _, end := c.Window.Span(now); end < r.At {
 		r.At, cell.At, cell.Expires = end, end, end
+		s.noteChange(cell, c)
 	}
 	return r
 }
@@ -224,8 +225,12 @@ func (s *stripe) write(to *cell, op *store.Op, c *store.Counter, r store.Reading
 		to.Expires = c.RoomAt(r, c.Burst) + store.HoldLife
 	}
 	to.held = r.Held
-	if s.unsaved != nil && !to.listed && c.Window.Millis() >= longWindow.Milliseconds() {
-		s.unsaved[c.Name], to.listed = to, true
-	}
+	s.noteChange(to, c)
 	return to
+}
+
+func (s *stripe) noteChange(cell *cell, c *store.Counter) {
+	if s.unsaved != nil && !cell.listed && c.Window.Millis() >= longWindow.Milliseconds() {
+		s.unsaved[c.Name], cell.listed = cell, true
+	}
 }

@@ -61,3 +61,16 @@ func TestAQuotaIsExportedAfterEachChange(t *testing.T) {
 		}
 	}
 }
+
+func TestAQuotaThatANewBillingDayShortensIsExported(t *testing.T) {
+	c := New(func() time.Time { return time.Date(2030, time.January, 2, 0, 0, 0, 0, time.UTC) })
+	take := func(units int64, w window.Window) Saved {
+		c.Export(false)
+		c.Do(&store.Op{Units: units, Counters: []store.Counter{{Name: "a", Limit: 9, Window: w}}, Readings: make([]store.Reading, 1)})
+		return c.Export(false)["a"]
+	}
+	take(3, window.Month)
+	if saved := take(0, window.Month.Billed(5)); saved.Used != 3 || time.UnixMilli(saved.At).UTC().Day() != 5 {
+		t.Fatalf("saved %+v", saved)
+	}
+}

@@ -35,13 +35,15 @@ func (c Config) Check() error {
 	return err
 }
 
-// String describes the store without its credentials.
+// String describes the store: all that picks its data but the prefix, and no credentials.
 func (c Config) String() string {
 	u, err := url.Parse(c.URL)
 	if err != nil {
 		return "redis"
 	}
-	return fmt.Sprintf("%s://%s%s (%s)", u.Scheme, u.Host, u.Path, cmp.Or(c.Mode, Single))
+	query := u.Query()
+	place := url.URL{Scheme: u.Scheme, Host: u.Host, Path: u.Path, RawQuery: url.Values{"db": query["db"], "master_name": query["master_name"]}.Encode()}
+	return fmt.Sprintf("%s (%s)", &place, cmp.Or(c.Mode, Single))
 }
 
 // errURL stands for all parse errors: those of net/url and go-redis quote the

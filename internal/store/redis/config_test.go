@@ -22,7 +22,20 @@ func TestNoErrorOrNameHoldsThePassword(t *testing.T) {
 		}
 	}
 	good := Config{URL: "rediss://user:s3cret@host:6380/2?master_name=m&password=s3cret", Mode: Sentinel}
-	if err := good.Check(); err != nil || good.String() != "rediss://host:6380/2 (sentinel)" {
+	if err := good.Check(); err != nil || good.String() != "rediss://host:6380/2?master_name=m (sentinel)" {
 		t.Errorf("%v, %s", err, good)
+	}
+}
+
+// A node takes over the keys of the one before only if their stores have one name.
+func TestTheNameTellsDatabasesApart(t *testing.T) {
+	for url, want := range map[string]string{
+		"redis://host:1?db=2&pool_size=9": "redis://host:1?db=2 (single)",
+		"unix:///run/redis.sock?db=3":     "unix:///run/redis.sock?db=3 (single)",
+		"redis://:secret@host:1/4":        "redis://host:1/4 (single)",
+	} {
+		if got := (Config{URL: url}).String(); got != want {
+			t.Errorf("%s is named %s", url, got)
+		}
 	}
 }

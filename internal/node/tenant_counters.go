@@ -12,12 +12,27 @@ import (
 	"github.com/caddy-keygate/keygate/internal/usage"
 )
 
-// countersPerReset keeps one script from holding up Redis.
-const countersPerReset = 500
+// countersPerOp keeps one script from holding up Redis.
+const countersPerOp = 500
 
 // Reset empties the counters of a tenant and of its keys, in every zone. With
 // identities, that includes the keys that other handlers have named.
 func (n *Node) Reset(ctx context.Context, p *plan.Plan, t *registry.Tenant, identities bool) error {
+	err := n.visitCounters(ctx, p, t, identities, n.Meter.Reset)
+	time.Sleep(time.Millisecond) // a charge in the reset's millisecond would count as older than it
+	return err
+}
+
+// ApplyBillingDay ends the months that would outlast a tenant's next billing day.
+// Reading a counter does that, but the day may pass before any request comes.
+func (n *Node) ApplyBillingDay(ctx context.Context, p *plan.Plan, t *registry.Tenant, identities bool) error {
+	return n.visitCounters(ctx, p, t, identities, func(group string, counters []store.Counter) error {
+		_, err := n.Meter.Inspect(group, slices.DeleteFunc(counters, func(c store.Counter) bool { return !c.Window.IsCalendar() }))
+		return err
+	})
+}
+
+func (n *Node) visitCounters(ctx context.Context, p *plan.Plan, t *registry.Tenant, identities bool, visit func(group string, counters []store.Counter) error) error {
 	now, byName := registry.Now(), map[string]store.Counter{}
 	add := func(s plan.Subject) {
 		for _, b := range p.Buckets(s, p.AllZones()) {
@@ -41,12 +56,11 @@ func (n *Node) Reset(ctx context.Context, p *plan.Plan, t *registry.Tenant, iden
 			add(t.Subject(k, now))
 		}
 	}
-	for chunk := range slices.Chunk(slices.Collect(maps.Values(byName)), countersPerReset) {
-		if err := n.Meter.Reset(s.Group(), chunk); err != nil {
+	for chunk := range slices.Chunk(slices.Collect(maps.Values(byName)), countersPerOp) {
+		if err := visit(s.Group(), chunk); err != nil {
 			return err
 		}
 	}
-	time.Sleep(time.Millisecond) // a charge in the reset's millisecond would count as older than it
 	return nil
 }
 

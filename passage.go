@@ -108,7 +108,7 @@ func (p *passage) setCaller(c *node.Caller, zones plan.Zones) {
 // admitted enters the request in the usage at once, since its response may last for days.
 func (p *passage) admitted(h *Handler) {
 	if h.management || p.billed() {
-		p.account.Tab.Add(p.began, usage.Admitted, 0)
+		p.account.Record(p.began, usage.Admitted, 0)
 		return
 	}
 	p.book(-1)
@@ -125,12 +125,12 @@ func (p *passage) book(sign int64) {
 	if p.failed != nil {
 		requests = 0
 	}
-	p.booked.Tab.Add(p.began, usage.Admitted, sign*requests)
+	p.booked.Record(p.began, usage.Admitted, sign*requests)
 	if p.units != requests {
-		p.booked.Tab.Add(p.began, usage.ExtraUnits, sign*(p.units-requests))
+		p.booked.Record(p.began, usage.ExtraUnits, sign*(p.units-requests))
 	}
 	if p.bookedWouldRefuse {
-		p.booked.Tab.Add(p.began, usage.WouldRefuse, sign)
+		p.booked.Record(p.began, usage.WouldRefuse, sign)
 	}
 }
 
@@ -143,7 +143,7 @@ func (p *passage) refused(refusal *problem.Problem, h *Handler) {
 	p.book(-1)
 	p.booked, p.refusal, p.settled = nil, refusal, true
 	if !h.management {
-		p.account.Tab.Add(p.began, usage.Refused(refusal.Code), 1)
+		p.account.Record(p.began, usage.Refused(refusal.Code), 1)
 	}
 }
 
@@ -159,7 +159,7 @@ func (p *passage) settle(units int64) {
 		}
 	}
 	if p.booked != nil && change != 0 {
-		p.booked.Tab.Add(p.began, usage.ExtraUnits, change)
+		p.booked.Record(p.began, usage.ExtraUnits, change)
 	}
 	p.units = units
 }

@@ -120,9 +120,9 @@ func (r *Recorder) Tab(who Who) Tab {
 	return Tab{Who: who, stripe: r.stripeOf(who)}
 }
 
-// Add counts n of a metric for a request that began at the given time. With
+// Record counts n of a metric for a request that began at the given time. With
 // n at 0 it notes only that the key was used; a negative n corrects.
-func (t *Tab) Add(began time.Time, metric Metric, n int64) {
+func (t *Tab) Record(began time.Time, metric Metric, n int64) {
 	s, hour := t.stripe, hourOf(began)
 	s.mu.Lock()
 	defer s.mu.Unlock()

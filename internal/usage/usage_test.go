@@ -64,9 +64,9 @@ func TestEveryCountArrivesOnceThroughFaults(t *testing.T) {
 			r, key := rapid.SampledFrom(nodes).Draw(t, "node"), rapid.SampledFrom([]string{"", "a", "b"}).Draw(t, "key")
 			at := yesterday.Add(time.Duration(rapid.SampledFrom([]int64{-3600_000, -1, 0, 3599_999, 3600_000}).Draw(t, "time")) * time.Millisecond)
 			if key == "" {
-				tabs[r].Add(at, Admitted, 1)
+				tabs[r].Record(at, Admitted, 1)
 			} else {
-				new(r.Tab(Who{Tenant: tenant, Key: key})).Add(at, Admitted, 1)
+				new(r.Tab(Who{Tenant: tenant, Key: key})).Record(at, Admitted, 1)
 			}
 			for g := range want {
 				want[g][fmt.Sprint(at.Truncate(g.Length), key)]++
@@ -99,12 +99,12 @@ func TestRowsAndTotals(t *testing.T) {
 	r, now := Open(openFlaky(t)), time.Now()
 	defer func() { _ = r.Close() }()
 	key := Who{Tenant: "b", Key: "k", Issued: true}
-	new(r.Tab(key)).Add(now, Admitted, 2)
-	new(r.Tab(key)).Add(now, ExtraUnits, 7)
-	new(r.Tab(key)).Add(now, Refused(problem.KeyLimit), 3)
-	new(r.Tab(Who{})).Add(now, Refused(problem.InvalidKey), 1)
+	new(r.Tab(key)).Record(now, Admitted, 2)
+	new(r.Tab(key)).Record(now, ExtraUnits, 7)
+	new(r.Tab(key)).Record(now, Refused(problem.KeyLimit), 3)
+	new(r.Tab(Who{})).Record(now, Refused(problem.InvalidKey), 1)
 	for i := range 2 * fieldsPerSheet {
-		new(r.Tab(Who{Tenant: fmt.Sprint("a", i)})).Add(now, WouldRefuse, 1)
+		new(r.Tab(Who{Tenant: fmt.Sprint("a", i)})).Record(now, WouldRefuse, 1)
 	}
 
 	q := Query{Grain: Daily, From: now, To: now.Add(time.Second)}

@@ -175,11 +175,13 @@ func (p *Place) adjust(op *store.Op) {
 // holdsCharge reports whether a cell, which may be nil, takes an Adjust for the window that ends at end.
 func (cell *cell) holdsCharge(op *store.Op, c *store.Counter, end int64) bool {
 	wasReset := cell != nil && op.Now < cell.resetUntil && op.ChargedAt <= cell.resetAt
-	if c.Kind == store.TokenBucket {
+	switch {
+	case c.Kind == store.TokenBucket:
 		return !wasReset
+	case wasReset && c.Window.IsCalendar():
+		return false // a fixed window that opens after a reset has another end
 	}
-	// A fixed window that opens after a reset has another end.
-	return cell != nil && op.Now < cell.Expires && cell.At == end && !(wasReset && c.Window.IsCalendar())
+	return cell != nil && op.Now < cell.Expires && cell.At == end
 }
 
 func (p *Place) reset(op *store.Op) {

@@ -154,9 +154,9 @@ func (i *Identity) caller(p *passage, r *http.Request) (node.Caller, *problem.Pr
 // authorize returns why an identified caller may not use a route, or nil.
 func (h *Handler) authorize(account *node.Account, r *http.Request, rt *route) *problem.Problem {
 	switch {
-	case !account.Known && rt.isOpen():
+	case !account.Known() && rt.isOpen():
 		return nil
-	case !account.Known:
+	case !account.Known():
 		return h.missingKey
 	case len(account.AllowedIPs) > 0 && !anyContains(account.AllowedIPs, clientAddress(r)):
 		return addressNotAllowed
@@ -198,7 +198,7 @@ var identityHeaders = [...]string{"X-Keygate-Tenant", "X-Keygate-Key-Id", "X-Key
 // vouch tells the upstream who is calling.
 func (p *passage) vouch(header http.Header) {
 	account := p.account
-	if !account.Known {
+	if !account.Known() {
 		return
 	}
 	p.identity = [...]string{account.Who.Tenant, account.Who.Key, account.Tier, account.ScopesText}

@@ -29,7 +29,7 @@ const (
 // send, or nil. denial is one that is due whatever the limits say. It costs a
 // known caller nothing, and costs a stranger one unit, so that guessing has an end.
 func (h *Handler) charge(p *passage, zones plan.Zones, denial *problem.Problem) *problem.Problem {
-	if denial == unavailable || denial != nil && p.account.Known {
+	if denial == unavailable || denial != nil && p.account.Known() {
 		return denial
 	}
 	// A stranger's denial is never free, and a cost that is reported later needs
@@ -56,7 +56,7 @@ func (p *passage) chargeAgain(denial *problem.Problem) *problem.Problem {
 	free := slices.Clone(p.charges)
 	p.units, p.paid, p.booked, p.charges = 1, 0, nil, p.charges[:0]
 	for _, c := range free {
-		if denial != nil && c.account.Caller.Known() {
+		if denial != nil && c.account.Known() {
 			continue
 		}
 		p.setCaller(&c.account.Caller, c.zones)

@@ -137,7 +137,7 @@ func (p *passage) book(sign int64) {
 // refused takes back what earlier handlers charged, unless the caller is a
 // stranger who is being turned away: that is what addresses are charged for.
 func (p *passage) refused(refusal *problem.Problem, h *Handler) {
-	if p.account.Known || refusal.Status >= http.StatusTooManyRequests {
+	if p.account.Known() || refusal.Status >= http.StatusTooManyRequests {
 		p.settle(0)
 	}
 	p.book(-1)
@@ -183,7 +183,7 @@ func (p *passage) placeholder(name string) (any, bool) {
 	}
 	switch name {
 	case "http.auth.user.id":
-		return p.account.Who.Tenant, p.account.Known
+		return p.account.Who.Tenant, p.account.Known()
 	case "http.keygate.tenant":
 		return p.account.Who.Tenant, true
 	case "http.keygate.key_id":

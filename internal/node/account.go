@@ -26,8 +26,8 @@ type Account struct {
 	confirmed atomic.Uint64
 	hash      registry.Hash
 	used      atomic.Bool
-	// Known is whether the caller is more than an address. Suspended is the tenant's.
-	Known, Suspended bool
+	// Suspended is the tenant's.
+	Suspended bool
 	// AllowedIPs is the key's. None allows all.
 	AllowedIPs []netip.Prefix
 	quotas     []quota
@@ -39,6 +39,9 @@ type Account struct {
 	Caller Caller
 }
 
+// Known is Caller.Known, from a field that the request reads anyway.
+func (a *Account) Known() bool { return a.Who.Tenant != "" }
+
 // Series is the counters that one outcome of an account's requests advances.
 type Series struct {
 	Outcome  string
@@ -48,7 +51,7 @@ type Series struct {
 func (n *Node) openAccount(p *plan.Plan, c *Caller, zones plan.Zones, now registry.Time) *Account {
 	k, t := c.Key.Unpack(), c.Tenant.Unpack()
 	s := c.subject(p, k, t, now)
-	a := &Account{until: math.MaxInt64, Caller: *c, Known: c.Known(), Suspended: t != nil && t.Suspended}
+	a := &Account{until: math.MaxInt64, Caller: *c, Suspended: t != nil && t.Suspended}
 	if s.Override != nil {
 		a.until = cmp.Or(t.Override.ExpiresAt, a.until)
 	}

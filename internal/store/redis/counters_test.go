@@ -5,18 +5,12 @@ import (
 	"time"
 
 	"github.com/caddy-keygate/keygate/internal/store"
-	"github.com/caddy-keygate/keygate/internal/testbed"
 	"github.com/caddy-keygate/keygate/internal/window"
 )
 
 // MIGRATE sends a key's TTL as a duration, so its end shifts by the time in transit.
 func TestUnitsGoBackToAWindowThatAMigrationShifted(t *testing.T) {
-	server := testbed.StartRedis(t)
-	s, err := Open(Config{URL: server.URL()})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer s.Close()
+	server, s := startStore(t)
 	for shift, want := range map[time.Duration]int64{-7 * time.Millisecond: 3, time.Millisecond: 3, 5 * time.Second: 5, -5 * time.Second: 5} {
 		counter := store.Counter{Name: shift.String(), Limit: 10, Window: window.Of(time.Hour)}
 		ops := []store.Op{{Counters: []store.Counter{counter}, Units: 5, Readings: make([]store.Reading, 1)}}
@@ -32,12 +26,7 @@ func TestUnitsGoBackToAWindowThatAMigrationShifted(t *testing.T) {
 }
 
 func TestAQuotaThatAMigrationShiftedEndsAtMidnightAgain(t *testing.T) {
-	server := testbed.StartRedis(t)
-	s, err := Open(Config{URL: server.URL()})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer s.Close()
+	server, s := startStore(t)
 	// The period ends weeks from now. After a change of billing day, a counter ends before it.
 	quota := window.Month.Billed(time.Now().UTC().AddDate(0, 0, -7).Day())
 	for _, early := range []time.Duration{0, 48 * time.Hour} {

@@ -8,14 +8,19 @@ import (
 	"github.com/caddy-keygate/keygate/internal/testbed"
 )
 
-// A restarted Redis orders a hash differently, as a promoted replica does.
-func TestALoadAcrossARestartIsWholeOrFails(t *testing.T) {
+func startStore(t *testing.T) (*testbed.Redis, *Store) {
 	server := testbed.StartRedis(t)
 	s, err := Open(Config{URL: server.URL()})
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer s.Close()
+	t.Cleanup(func() { _ = s.Close() })
+	return server, s
+}
+
+// A restarted Redis orders a hash differently, as a promoted replica does.
+func TestALoadAcrossARestartIsWholeOrFails(t *testing.T) {
+	server, s := startStore(t)
 	records := map[string]string{}
 	for i := range 10 * scanPage {
 		records[fmt.Sprint("key:", i)] = "value"
@@ -25,7 +30,7 @@ func TestALoadAcrossARestartIsWholeOrFails(t *testing.T) {
 	}
 
 	restarted := false
-	_, err = s.Load(t.Context(), func(r store.Record) error {
+	_, err := s.Load(t.Context(), func(r store.Record) error {
 		if !restarted {
 			restarted = true
 			// Four pages fill the read-ahead, and the scan then waits for this visit.

@@ -1,7 +1,6 @@
 package plan
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 )
@@ -25,9 +24,9 @@ func (p *Plan) check() error {
 	if len(p.zones) > mostZones {
 		return fmt.Errorf("there can be at most %d zones", mostZones)
 	}
-	countdowns := map[string]string{}
+	seen := new(countdowns)
 	for _, name := range p.Tiers() {
-		if err := checkBlock("tier", name, p.tiers[name], countdowns); err != nil {
+		if err := checkBlock("tier", name, p.tiers[name], seen); err != nil {
 			return err
 		}
 	}
@@ -44,7 +43,7 @@ func (p *Plan) check() error {
 		if z.name == tierZone {
 			return &BlockError{"zone api", -1, errors.New("the tiers' counters have that name: choose another")}
 		}
-		if err := checkBlock("zone", z.name, z.limits, countdowns); err != nil {
+		if err := checkBlock("zone", z.name, z.limits, seen); err != nil {
 			return err
 		}
 	}
@@ -55,9 +54,8 @@ func (p *Plan) check() error {
 var ErrFailsOpen = errors.New("production never fails open: " +
 	"replace `on_outage open` with `on_outage local` or `closed`, or set `environment development`")
 
-// checkBlock checks a tier or zone. countdowns says what each countdown name
-// seen so far counts: tiers may share one, as they share their other counters.
-func checkBlock(kind, name string, limits []Limit, countdowns map[string]string) error {
+// checkBlock checks a tier or zone.
+func checkBlock(kind, name string, limits []Limit, seen *countdowns) error {
 	block := kind + " " + name
 	if err := CheckName(name); err != nil {
 		return &BlockError{block, -1, err}
@@ -75,17 +73,20 @@ func checkBlock(kind, name string, limits []Limit, countdowns map[string]string)
 		}
 		counts := fmt.Sprint(owner, l.Per, l.Window)
 		name := fmt.Sprint(counts, l.Burst > 0, l.Shadow)
-		clash := false
 		if l.Countdown != "" {
 			name = fmt.Sprint(l.Countdown, l.Shadow)
-			clash = cmp.Or(countdowns[name], counts) != counts
-			countdowns[name] = counts
+			if err := seen.add(l, counts); err != nil {
+				return &BlockError{block, i, err}
+			}
 		}
-		if clash || names[name] {
-			return &BlockError{block, i, fmt.Errorf("`%s` would share its counter with an earlier limit: "+
-				"remove one, or give it another window or countdown name", l)}
+		if names[name] {
+			return &BlockError{block, i, sharedCounter(l)}
 		}
 		names[name] = true
 	}
 	return nil
+}
+
+func sharedCounter(l Limit) error {
+	return fmt.Errorf("`%s` would share its counter with an earlier limit: remove one, or give it another window or countdown name", l)
 }

@@ -7,6 +7,8 @@ import (
 	"github.com/caddy-keygate/keygate/internal/store"
 )
 
+const shadowSuffix = ":shadow"
+
 // Group names the set of counters that a store must keep together for s.
 func (s Subject) Group() string {
 	if s.Tenant == "" {
@@ -41,7 +43,7 @@ func (t term) bucket(s Subject, z zone) Bucket {
 		b.Name = "ratelimit:" + z.name + ":" + string(t.Per) + ":" + s.id(t.Limit)
 	}
 	if t.Shadow {
-		suffix += ":shadow"
+		suffix += shadowSuffix
 	}
 	b.Name += suffix
 	b.Policy += suffix

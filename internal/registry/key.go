@@ -10,6 +10,8 @@ import (
 	"net/netip"
 	"regexp"
 	"time"
+
+	"github.com/caddy-keygate/keygate/internal/plan"
 )
 
 // Key is an API key's record. The JSON form is the stored form.
@@ -134,7 +136,7 @@ func earliest(a, b Time) Time {
 	return min(a, b)
 }
 
-const idLength = 16
+const idLength = plan.KeyIDLength
 
 var (
 	idEncoding = base32.NewEncoding("0123456789abcdefghjkmnpqrstvwxyz")

@@ -238,3 +238,16 @@ func TestAColumnThatMaySayWhenAKeyEndsIsNeverIgnored(t *testing.T) {
 		}
 	}
 }
+
+func TestARuleUnderTheHeaderIsNoKey(t *testing.T) {
+	for _, text := range []string{
+		"key,tenant\n--------------------,------\nK1,acme\n",
+		"| key | tenant |\n|:-------------------|-------:|\n| K1 | acme |\n",
+		" key | tenant\n--------------------+--------\n K1 | acme\n",
+		"key\ttenant\n====================\t======\nK1\tacme\n",
+	} {
+		if keys := keysOf(t, text); len(keys) != 1 {
+			t.Errorf("%q gave %d keys", text, len(keys))
+		}
+	}
+}

@@ -101,7 +101,7 @@ func (f *file) readRows(names header, separator rune, titles []title) error {
 			return errors.New("the file has a header but no keys")
 		case err != nil:
 			return nil
-		case !slices.ContainsFunc(cells, filled) || slices.Equal(cells, names) || isComment(cells):
+		case !slices.ContainsFunc(cells, hasContent) || slices.Equal(cells, names) || isComment(cells):
 			continue
 		case len(cells) > len(names) && slices.ContainsFunc(cells[len(names):], filled):
 			f.Reject(source.start, fmt.Errorf("the row has %d cells and the header %d: put a cell that holds %q in quotes", len(cells), len(names), separator))
@@ -113,6 +113,9 @@ func (f *file) readRows(names header, separator rune, titles []title) error {
 }
 
 func filled(cell string) bool { return cell != "" }
+
+// hasContent is false for the rules that sqlcmd, psql and Markdown draw, which are long enough to pass for a key.
+func hasContent(cell string) bool { return strings.Trim(cell, "-=+:_ ") != "" }
 
 func isComment(cells []string) bool {
 	return strings.HasPrefix(cells[0], "# ") && !slices.ContainsFunc(cells[1:], filled)

@@ -172,16 +172,28 @@ func (f *file) layOut(names header) (layout, error) {
 		case c.field == nil:
 			c.ominous = ominousName.MatchString(folded) && !harmlessName.MatchString(folded)
 			if name != "" {
-				f.Note("ignored " + c.label)
+				f.noteIgnored("ignored " + c.label)
 			}
 		case twice && !c.field.ending:
 			return nil, fmt.Errorf("%s and %s could each be the %s: give that name to just one of them", first.label, c.label, c.field.name)
-		case aliased:
+		case aliased && !f.aliases[folded]:
+			f.aliases[folded] = true
 			f.Note(fmt.Sprintf("read %s as %s", c.label, c.field.name))
 		}
 		columns[i], claimed[c.field] = c, c
 	}
 	return columns, nil
+}
+
+// mostNotes is how many notes there may be before ignored columns go unnamed.
+const mostNotes = 50
+
+// noteIgnored tells of an ignored column, of which JSON Lines can have new ones on every line.
+func (f *file) noteIgnored(text string) {
+	if len(f.Notes) >= mostNotes && !slices.Contains(f.Notes, text) {
+		text = "ignored further columns, too many to name"
+	}
+	f.Note(text)
 }
 
 // holdsKey reports whether cells, which are not known to be a row, look like one.
@@ -209,7 +221,7 @@ func (f *file) addRow(line int, columns layout, cells []string, pointDecimals bo
 		case c.ominous:
 			err = errors.New("it may say that the key no longer works: rename the column to revoked, revoked_at or expires_at, or remove it")
 		case c.field == nil && c.name == "":
-			f.Note("ignored " + c.label + ", which has no name")
+			f.noteIgnored("ignored " + c.label + ", which has no name")
 		case c.field == nil:
 		case strings.ContainsRune(cell, utf8.RuneError):
 			err = errors.New("its text is not UTF-8: save the file as CSV UTF-8")

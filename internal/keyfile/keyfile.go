@@ -34,7 +34,7 @@ var (
 
 // Read reads a whole file. The intake holds the faults of its content, and the error is r's own.
 func Read(r io.Reader, p *plan.Plan) (*registry.Intake, error) {
-	f := &file{Intake: registry.NewIntake(p), now: registry.Now()}
+	f := &file{Intake: registry.NewIntake(p), now: registry.Now(), aliases: map[string]bool{}}
 	f.scanner = bufio.NewScanner(transform.NewReader(r, xunicode.BOMOverride(transform.Nop)))
 	f.scanner.Buffer(make([]byte, longestLine), longestLine)
 	f.scanner.Split(splitLines)
@@ -75,6 +75,8 @@ type file struct {
 	text    string
 	// halt is why no further line is read.
 	halt error
+	// aliases are those that have a note, folded.
+	aliases map[string]bool
 }
 
 func (f *file) next() bool {

@@ -251,3 +251,19 @@ func TestARuleUnderTheHeaderIsNoKey(t *testing.T) {
 		}
 	}
 }
+
+func TestManyColumnsCrowdOutNoNote(t *testing.T) {
+	var extra strings.Builder
+	for i := range 300 {
+		fmt.Fprintf(&extra, "extra %d,", i)
+	}
+	notes := read(t, extra.String()+"key,user,limit\n"+strings.Repeat(",", 300)+"K1,ann,0\n").Notes
+	for _, want := range []string{`read column "user" as tenant`, "a limit of 0", "ignored further columns"} {
+		if !strings.Contains(fmt.Sprint(notes), want) {
+			t.Errorf("the notes lack %q", want)
+		}
+	}
+	if len(notes) > 100 {
+		t.Errorf("there are %d notes", len(notes))
+	}
+}

@@ -15,7 +15,6 @@ const (
 	// shortestKey is the fewest bytes of an imported key: a shorter one could be guessed.
 	shortestKey = 16
 	mostFaults  = 100
-	mostNotes   = 50
 	// lastTime is the end of the year 9999, past which a time has no JSON form.
 	lastTime Time = 253402300799999
 )
@@ -108,9 +107,9 @@ func (in *Intake) Err() error {
 	return bad
 }
 
-// Note tells the operator, once, how the file was read.
+// Note tells the operator, once, how the file was read. The caller bounds the number of texts.
 func (in *Intake) Note(text string) {
-	if len(in.Notes) < mostNotes && !slices.Contains(in.Notes, text) {
+	if !slices.Contains(in.Notes, text) {
 		in.Notes = append(in.Notes, text)
 	}
 }

@@ -267,3 +267,16 @@ func TestManyColumnsCrowdOutNoNote(t *testing.T) {
 		t.Errorf("there are %d notes", len(notes))
 	}
 }
+
+func TestARowThatIsCommentedOutNeverBecomesAKey(t *testing.T) {
+	for _, text := range []string{
+		"key,tenant\n# K1,acme\n", "tenant,key\n# acme,K1\n", "tenant,key\n// acme,K1\n", "id,key,tenant\n# 7,K1,acme\n",
+		"key,tenant\n# keys of the old gateway, by customer\n",
+	} {
+		wantFault(t, text, "line 2: the row looks commented out")
+	}
+	// A key or a tenant can start with a mark.
+	if notes := fmt.Sprint(read(t, "tenant,key\n#acme,K1\n").Notes); !strings.Contains(notes, "not as comments") {
+		t.Errorf("the notes are %s", notes)
+	}
+}

@@ -103,9 +103,14 @@ func (f *file) readRows(names header, separator rune, titles []title) error {
 			return nil
 		case !slices.ContainsFunc(cells, hasContent) || slices.Equal(cells, names) || isComment(cells):
 			continue
+		case startsComment(cells[0]):
+			f.Reject(source.start, errors.New("the row looks commented out: delete it, or take the mark off its start"))
 		case len(cells) > len(names) && slices.ContainsFunc(cells[len(names):], filled):
 			f.Reject(source.start, fmt.Errorf("the row has %d cells and the header %d: put a cell that holds %q in quotes", len(cells), len(names), separator))
 		default:
+			if strings.HasPrefix(cells[0], "#") || strings.HasPrefix(cells[0], "//") {
+				f.Note("some rows start with # or //, and were read as keys, not as comments")
+			}
 			f.Reject(source.start, f.addRow(source.start, columns, cells, separator == ','))
 		}
 		found = true
@@ -117,8 +122,12 @@ func filled(cell string) bool { return cell != "" }
 // hasContent is false for the rules that sqlcmd, psql and Markdown draw, which are long enough to pass for a key.
 func hasContent(cell string) bool { return strings.Trim(cell, "-=+:_ ") != "" }
 
+func startsComment(cell string) bool {
+	return strings.HasPrefix(cell, "# ") || strings.HasPrefix(cell, "// ")
+}
+
 func isComment(cells []string) bool {
-	return strings.HasPrefix(cells[0], "# ") && !slices.ContainsFunc(cells[1:], filled)
+	return startsComment(cells[0]) && !slices.ContainsFunc(cells[1:], filled)
 }
 
 // rowSource feeds a csv.Reader no more than a line at a time. So it knows where

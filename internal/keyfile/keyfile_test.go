@@ -280,3 +280,11 @@ func TestARowThatIsCommentedOutNeverBecomesAKey(t *testing.T) {
 		t.Errorf("the notes are %s", notes)
 	}
 }
+
+func TestAnUnquotedSeparatorIsNotHiddenByAnEmptyLastCell(t *testing.T) {
+	for _, text := range []string{"key,tenant,limit,name\nK1,acme,1,500,\n", "key,tenant,name\nK1,Acme, Inc,\nK2,globex,,\n"} {
+		if in := read(t, text); in.Err() != nil || len(in.Notes) != 1 || !strings.Contains(fmt.Sprint(in.Notes), "more cells than the header, first on line 2") {
+			t.Errorf("%q gave %q and the notes %q", text, faultsOf(in), in.Notes)
+		}
+	}
+}

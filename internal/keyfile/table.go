@@ -86,7 +86,7 @@ func (f *file) readRows(names header, separator rune, titles []title) error {
 			f.Note(fmt.Sprintf("skipped line %d, above the header", t.line))
 		}
 	}
-	source, found := &rowSource{file: f}, false
+	source, found, overlong := &rowSource{file: f}, false, false
 	for rows := newCSV(source, separator); ; {
 		source.start, source.size = 0, 0
 		cells, err := rows.Read()
@@ -108,6 +108,11 @@ func (f *file) readRows(names header, separator rune, titles []title) error {
 		case len(cells) > len(names) && slices.ContainsFunc(cells[len(names):], filled):
 			f.Reject(source.start, fmt.Errorf("the row has %d cells and the header %d: put a cell that holds %q in quotes", len(cells), len(names), separator))
 		default:
+			// Its empty cells may be padding, or have been pushed out by a separator in another cell.
+			if len(cells) > len(names) && !overlong {
+				overlong = true
+				f.Note(fmt.Sprintf("some rows have more cells than the header, first on line %d: check that each cell that holds %q is in quotes", source.start, separator))
+			}
 			if strings.HasPrefix(cells[0], "#") || strings.HasPrefix(cells[0], "//") {
 				f.Note("some rows start with # or //, and were read as keys, not as comments")
 			}

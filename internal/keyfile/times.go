@@ -26,7 +26,7 @@ var (
 // parseTime reads a time, in UTC unless it names an offset. It returns 0 for "never".
 func parseTime(cell string) (registry.Time, error) {
 	if t, err := time.Parse(time.RFC3339, cell); err == nil {
-		return registry.TimeOf(t), nil
+		return realTime(t)
 	}
 	cell = strings.ToUpper(strings.Join(strings.Fields(cell), " "))
 	if cell == "NEVER" || cell == "NONE" || cell == "INFINITY" || cell == "0" || strings.HasPrefix(cell, "0000-00-00") {
@@ -64,8 +64,16 @@ func parseTime(cell string) (registry.Time, error) {
 	rest += "-0700"[:len(offset)]
 	for _, layout := range dateLayouts {
 		if t, err := time.Parse(layout+"|"+rest, date+"|"+clock+half+offset); err == nil {
-			return registry.TimeOf(t), nil
+			return realTime(t)
 		}
 	}
 	return 0, errNoTime
+}
+
+// realTime refuses the dates that databases and spreadsheets write for "never", which would end a key for good.
+func realTime(t time.Time) (registry.Time, error) {
+	if t.Year() <= 1970 && !t.IsZero() {
+		return 0, errors.New("a date in 1970 or before may stand for never: leave the cell empty, or give the true date")
+	}
+	return registry.TimeOf(t), nil
 }

@@ -35,3 +35,11 @@ func TestAnAmbiguousTimeIsNotGuessed(t *testing.T) {
 		}
 	}
 }
+
+func TestAStandInForNoTimeIsNotTakenForOne(t *testing.T) {
+	for _, cell := range []string{"1970-01-01T00:00:00Z", "1970-01-01 01:00:00", "1900-01-01", "30.12.1899", "1753-01-01 00:00:00.000", "0001-01-01T00:00:00-05:00"} {
+		if got, err := parseTime(cell); err == nil {
+			t.Errorf("%q gave %v", cell, got.OrNull())
+		}
+	}
+}

@@ -37,7 +37,7 @@ func parseTime(cell string) (registry.Time, error) {
 		switch len(digits) {
 		case 9, 10:
 			return registry.Time(n * 1000), nil
-		case 12, 13:
+		case 13: // 12 digits would be before 2002, and are more likely a date with its hour and minute
 			return registry.Time(n), nil
 		}
 		return 0, errors.New("this number is not Unix seconds or milliseconds, and may be a spreadsheet's count of days: " + timeFix)

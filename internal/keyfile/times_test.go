@@ -29,7 +29,7 @@ func TestSpellingsOfATime(t *testing.T) {
 }
 
 func TestAnAmbiguousTimeIsNotGuessed(t *testing.T) {
-	for _, cell := range []string{"01/02/2030", "1/31/30", "47514", "47514.5", "2030", "2030-02-30", "2030-01-31 12:00 CST", "2030-01-31 25:00", "soon"} {
+	for _, cell := range []string{"01/02/2030", "1/31/30", "47514", "47514.5", "2030", "203001311200", "2030-02-30", "2030-01-31 12:00 CST", "2030-01-31 25:00", "soon"} {
 		if got, err := parseTime(cell); err == nil {
 			t.Errorf("%q gave %v", cell, got.OrNull())
 		}

@@ -217,6 +217,8 @@ func (f *file) addRow(line int, columns layout, cells []string, pointDecimals bo
 		}
 		var err error
 		switch {
+		case cell == "" && c.field == tenantField && i < len(cells) && cells[i] != "":
+			err = errors.New(`a word such as NA or None counts as empty: name the tenant, or put ="NA" in the cell if that is its id`)
 		case cell == "" && c.field != activeField: // an empty "active" could mean either
 		case c.ominous:
 			err = errors.New("it may say that the key no longer works: rename the column to revoked, revoked_at or expires_at, or remove it")

@@ -107,6 +107,8 @@ func TestAFaultNamesItsLineAndCauseButNoKey(t *testing.T) {
 		{"key,tenant\nacme,K1\n", "line 2: key: it has under 16"},
 		{"key,tenant\n" + strings.Repeat("k", registry.LongestKey+1) + ",acme\n", "line 2: key: give up to 512 bytes"},
 		{"key,tenant\n\n\nK1,\n", "line 4: tenant:"},
+		{"key,tenant\nK1,NA\n", "counts as empty"},
+		{`{"key":"K1","tenant":"None"}`, "counts as empty"},
 		{"key,tenant\n,acme\n", "neither a key nor a sha256"},
 		{"key,tenant,tier\nK1,acme,K2\n", "no such tier"},
 		{"key,tenant,limit\nK1,acme,K2\n", "whole number"},

@@ -147,7 +147,7 @@ var (
 	// plainName matches words, which are unlikely to be a key. So does anything too short for one.
 	plainName = regexp.MustCompile(`^(?:[ -~]{1,15}|\pL{1,15}(?:[ _.-]\pL{1,15}){1,5}|\p{Lu}?\p{Ll}{2,12}(?:\p{Lu}\p{Ll}{1,12}){1,4})$`)
 
-	ominousName = regexp.MustCompile(`revo[kc]|disabl|enabl|active|deactiv|delet|remov|suspen|block|locked|banned|cancel|archiv|paused|expir|valid|status|state$|^end(s|ed|ing)?(at|on|date|time)?$|end(s|ed)?(at|on|date|time)$|until|terminat|lapse|closed|sunset|cutoff|deadline|^stop|^ttl$`)
+	ominousName = regexp.MustCompile(`revo[kc]|disabl|enabl|active|deactiv|delet|remov|suspen|block|locked|banned|cancel|archiv|paused|expir|valid|status|state$|^end(s|ed|ing)?(at|on|date|time)?$|end(s|ed)?(at|on|date|time)$|until|terminat|lapse|closed|sunset|cutoff|deadline|^stop|^ttl$|^exp(at|on|date|time)?$|notafter|retired|compromised`)
 	// harmlessName matches such columns as last_active and revoked_by.
 	harmlessName = regexp.MustCompile(`^last|(by|byid|reason)$`)
 )

@@ -229,12 +229,12 @@ func FuzzRead(f *testing.F) {
 }
 
 func TestAColumnThatMaySayWhenAKeyEndsIsNeverIgnored(t *testing.T) {
-	for _, name := range []string{"End Date", "ends_at", "Ends", "Contract End Date", "Good Until", "Terminated"} {
+	for _, name := range []string{"End Date", "ends_at", "Ends", "Contract End Date", "Good Until", "Terminated", "exp", "Exp. Date", "not_after", "Retired", "Compromised"} {
 		if !ominousName.MatchString(fold(name)) {
 			t.Errorf("%s would be ignored", name)
 		}
 	}
-	for _, name := range []string{"Endpoint", "Vendor", "Monthly Spend"} {
+	for _, name := range []string{"Endpoint", "Vendor", "Monthly Spend", "Exported At"} {
 		if ominousName.MatchString(fold(name)) {
 			t.Errorf("%s would be refused", name)
 		}

@@ -121,6 +121,7 @@ func TestAFaultNamesItsLineAndCauseButNoKey(t *testing.T) {
 		{"key,tenant,revoked\nK1,acme,no\nK1,acme,yes\n", "line 3: line 2 has the same key with other settings"},
 		{"key,tenant,scopes\nK1,acme,a,b\n", "line 2: the row has 4 cells"},
 		{"key,tenant\nK1,\"acme\nK2,acme\n", "line 2: a quote"},
+		{"key,tenant\nK1,\"acme\" \n", "no space outside"},
 		{"key,tenant\n1.23456789012346E+19,acme\n", "spreadsheet"},
 		{"key;tenant\nK1;1,23E+15\n", "spreadsheet"},
 		{"key,tenant\nsk_live_********p7dc,acme\n", "masked"},

@@ -96,7 +96,7 @@ func (f *file) readRows(names header, separator rune, titles []title) error {
 			f.Reject(source.start, err)
 			return nil
 		case misquoted:
-			f.Reject(source.start, errors.New(`a quote is out of place or never closed: put the whole cell in quotes, and write "" for a quote inside it`))
+			f.Reject(source.start, errors.New(`a quote is out of place or never closed: put the whole cell in quotes, with no space outside them, and write "" for a quote inside it`))
 		case err != nil && !found:
 			return errors.New("the file has a header but no keys")
 		case err != nil:

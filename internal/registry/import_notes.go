@@ -1,7 +1,9 @@
 package registry
 
 import (
+	"cmp"
 	"fmt"
+	"reflect"
 	"slices"
 	"strconv"
 	"strings"
@@ -49,6 +51,9 @@ func (im *Import) notes(renamed int) []string {
 	}
 	note(im.file.repeats, "row", "skipped %s that repeated an earlier one")
 	note(differing, "stored key", "left %s as stored, although the file has other settings: an import never edits a key")
+	changedTenants, differingTenants := im.storedTenants()
+	note(changedTenants, "stored tenant", "gave %s the backup's newer suspension, override or billing day")
+	note(differingTenants, "stored tenant", "left %s with another tier, suspension, override or billing day than the backup has")
 	note(ended, "new key", "the file marks %s as revoked, which is for good")
 	note(expired, "new key", "the expiry of %s has already passed")
 	note(admins, "new key", "the scope "+plan.AdminScope+" gives %s all the operator's power")
@@ -60,6 +65,32 @@ func (im *Import) notes(renamed int) []string {
 			strconv.Itoa(alike[0])+": each spelling is a tenant with limits of its own")
 	}
 	return notes
+}
+
+// storedTenants counts those that a backup changes, and those that differ from it afterwards.
+func (im *Import) storedTenants() (changed, differing int) {
+	if im.file.listed {
+		return 0, 0
+	}
+	for _, t := range im.file.Tenants {
+		stored := im.index.Tenant(t.ID)
+		if stored == nil {
+			continue
+		}
+		merged := cmp.Or(im.mergeTenant(t, new(ImportResult)), stored)
+		if !sameTerms(merged, stored) {
+			changed++
+		}
+		if !sameTerms(merged, t) {
+			differing++
+		}
+	}
+	return changed, differing
+}
+
+// sameTerms compares what can be chosen for a tenant.
+func sameTerms(a, b *Tenant) bool {
+	return a.Tier == b.Tier && a.Suspended == b.Suspended && a.BillingDay == b.BillingDay && reflect.DeepEqual(a.Override, b.Override)
 }
 
 // lookalikes returns the first line of each new tenant that may be a misspelling

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/caddy-keygate/keygate/internal/plan"
 	"github.com/caddy-keygate/keygate/internal/testbed"
 )
 
@@ -243,4 +244,24 @@ func TestAVolatileStoreTakesOnlyAnImportsRevocations(t *testing.T) {
 	waived.by.AllowVolatile = true
 	waived.imports(node.list(listedRow(0, "acme", 0)), ImportResult{Created: 1, Tenants: 1})
 	node.imports(node.list(listedRow(0, "acme", 1)), ImportResult{Revoked: 1})
+}
+
+func TestAnImportSaysWhichStoredTenantsItChangesAndWhichItLeaves(t *testing.T) {
+	source, target := follow(t, testbed.StartRedis(t).URL()), follow(t, testbed.StartRedis(t).URL())
+	source.create("acme")
+	target.imports(source.backup(), ImportResult{Created: 1, Tenants: 1})
+	source.setTenant("acme", TenantSettings{Suspended: new(true), Tier: new("free")})
+	_, err := source.SetOverride(t.Context(), source.by, "acme", NewOverride{Override: plan.Override{Limit: new(int64(5))}})
+	source.succeed(err)
+
+	says := func(want string) {
+		t.Helper()
+		if got, _, _ := strings.Cut(target.imports(source.backup(), ImportResult{Unchanged: 1}), " tenant"); got != want {
+			t.Errorf("the notes start with %q, want %q", got, want)
+		}
+	}
+	says("gave 1 stored")
+	says("")
+	source.succeed(source.RemoveOverride(t.Context(), source.by, "acme"))
+	says("left 1 stored")
 }

@@ -34,6 +34,8 @@ type Intake struct {
 	repeats  int
 	faults   []fault
 	badLines int
+	// listed is set for a list, whose tenants are only names.
+	listed bool
 }
 
 // Incoming is a key of a file. Only one from a backup has an ID, and is sure to have a Tier.
@@ -116,6 +118,7 @@ func (in *Intake) Note(text string) {
 
 // AddListed adds a row of a list. As when keys are created, a tenant's first one sets its default tier.
 func (in *Intake) AddListed(line int, row Listed) error {
+	in.listed = true
 	k := &row.Incoming
 	if err := cmp.Or(row.hashSecret(), CheckTenant(k.Tenant), in.matchTier(&k.Key), in.checkKey(k, row.Addresses)); err != nil {
 		return err

@@ -16,7 +16,7 @@ import (
 
 // notes says what the counts do not.
 func (im *Import) notes(renamed int) []string {
-	var differing, ended, expired, stray, admins, left int
+	var differing, ended, expired, stray, admins int
 	for _, k := range im.file.Keys {
 		stored := im.index.Find(k.Hash)
 		switch {
@@ -36,13 +36,7 @@ func (im *Import) notes(renamed int) []string {
 			stray++
 		}
 	}
-	if im.held != im.index {
-		for k := range im.held.Keys("", "") {
-			if im.index.Find(k.Hash) == nil && k.Works(im.file.now) && im.file.byHash[k.Hash] == nil {
-				left++
-			}
-		}
-	}
+	left, undone := im.lostRecords()
 	notes := append([]string{}, im.file.Notes...)
 	note := func(n int, noun, text string) {
 		if n > 0 {
@@ -60,6 +54,7 @@ func (im *Import) notes(renamed int) []string {
 	note(stray, "new key", "the tier of %s is not in the config, and counts as "+plan.FreeTier+" until it is")
 	note(renamed, "key", "gave %s a new id, because a stored key has the one in the backup")
 	note(left, "working key", "the store lost its data, and the file lacks %s that this node held: the node writes them back afterwards")
+	note(undone, "record", "the store lost its data, and the file's settings replace those that this node held for %s: an export from this node, imported in the file's place, keeps them")
 	if alike := im.lookalikes(); len(alike) > 0 {
 		note(len(alike), "new tenant", "only case, punctuation or Unicode form tells %s from another, first on line "+
 			strconv.Itoa(alike[0])+": each spelling is a tenant with limits of its own")
@@ -86,6 +81,34 @@ func (im *Import) storedTenants() (changed, differing int) {
 		}
 	}
 	return changed, differing
+}
+
+// lostRecords looks at what only the node's copy has. It counts the working keys
+// that the file lacks, and the keys and tenants to which it gives other settings.
+func (im *Import) lostRecords() (left, undone int) {
+	if im.held == im.index {
+		return 0, 0
+	}
+	for k := range im.held.Keys("", "") {
+		if im.index.Find(k.Hash) != nil || k.RevokedAt != 0 {
+			continue
+		}
+		switch given := im.file.byHash[k.Hash]; {
+		case given == nil && k.Works(im.file.now):
+			left++
+		case given != nil && (!sameSettings(k, given.keepEnded(k)) || im.placed(given).Tier != im.held.Tenant(k.Tenant).TierOf(k)):
+			undone++
+		}
+	}
+	for _, t := range im.file.Tenants {
+		if known := im.held.Tenant(t.ID); known != nil && im.index.Tenant(t.ID) == nil {
+			known.Suspended = t.Suspended // a suspension is written back
+			if !sameTerms(known, t) {
+				undone++
+			}
+		}
+	}
+	return left, undone
 }
 
 // sameTerms compares what can be chosen for a tenant.

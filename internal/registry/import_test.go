@@ -265,3 +265,23 @@ func TestAnImportSaysWhichStoredTenantsItChangesAndWhichItLeaves(t *testing.T) {
 	source.succeed(source.RemoveOverride(t.Context(), source.by, "acme"))
 	says("left 1 stored")
 }
+
+func TestAnImportAfterALossSaysThatItUndoesLaterChanges(t *testing.T) {
+	server := testbed.StartRedis(t)
+	node := follow(t, server.URL())
+	node.imports(node.list(listedRows(2)...), ImportResult{Created: 2, Tenants: 1})
+	node.setTenant("acme", TenantSettings{BillingDay: new(15)})
+	_, err := node.UpdateKey(t.Context(), node.by, node.stored(listedKey(0)).ID, KeySettings{AllowedIPs: Set([]string{"192.0.2.1"})})
+	node.succeed(err)
+	server.Client().FlushAll(t.Context())
+	node.await(listedKey(0), ErrLost.Error())
+
+	own, err := node.CheckImport(node.backup())
+	node.succeed(err)
+	if len(own.Forecast.Notes) > 0 {
+		t.Errorf("the node's own backup has the notes %q", own.Forecast.Notes)
+	}
+	if notes := node.imports(node.list(listedRows(2)...), ImportResult{Created: 2, Tenants: 1}); !strings.Contains(notes, "held for 2 records") {
+		t.Errorf("the notes are %q", notes)
+	}
+}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -138,4 +140,25 @@ func TestAnUploadMayOutlastTheAdminServersReadTimeout(t *testing.T) {
 	req := node.AdminRequest(http.MethodPost, importPath, "")
 	req.Body, req.ContentLength = body, -1
 	importedWith(t, node.Send(req), `"created":10`)
+}
+
+func TestAnExportRefusesOnlyToReplaceABackupOfWhatTheStoreHasLost(t *testing.T) {
+	t.Parallel()
+	sh, path := shell{t: t, node: onEmbedded(t).start(config{})}, filepath.Join(t.TempDir(), "backup.jsonl")
+	tenants := func(n int) string {
+		text := `{"type":"keygate_backup","version":1}` + "\n"
+		for i := range n {
+			text += fmt.Sprintf(`{"type":"tenant","id":"keyless-%d","tier":"free","suspended":true,"created_at":1}`+"\n", i)
+		}
+		return text + fmt.Sprintf(`{"type":"end","tenants":%d,"keys":0}`+"\n", n)
+	}
+	sh.piping(tenants(3)).run("import", "-")
+	sh.run("export", "--output", path)
+	sh.run("export", "--output", path)
+
+	if err := os.WriteFile(path, []byte(tenants(1)), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	empty := shell{t: t, node: onEmbedded(t).start(config{})}
+	mentions(t, empty.exits(exitFailed, "export", "--output", path).Stderr, "left as it is")
 }

@@ -4,10 +4,13 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -39,51 +42,74 @@ exit code 6, and leaves the --output file as it was.`,
 			_, err := a.download(p, a.relay)
 			return err
 		}
-		var keys int
+		var end keyfile.EndLine
 		err := replaceFile(*output, func(file io.Writer) (err error) {
-			keys, err = a.download(p, func(export io.Reader) error {
+			end, err = a.download(p, func(export io.Reader) error {
 				_, err := io.Copy(file, export)
 				return err
 			})
 			// A scheduled export must not wipe out the backup just when the store has been emptied.
-			if old, statErr := os.Stat(*output); err == nil && keys == 0 && statErr == nil && old.Size() > emptyBackup {
+			if err == nil && end.Keys == 0 && holdsMore(*output, end) {
 				return fmt.Errorf("the store has no keys, so %s was left as it is: import it, or remove it first", *output)
 			}
 			return err
 		})
 		if p.end(); err == nil {
-			a.remark(fmt.Sprintf("Keys in %s: %d.", *output, keys))
+			a.remark(fmt.Sprintf("Keys in %s: %d.", *output, end.Keys))
 		}
 		return err
 	}
 	return cmd
 }
 
-// emptyBackup is more bytes than a backup with no key has, and fewer than one with a key.
-const emptyBackup = 256
+// tooSmallForAKey is fewer bytes than a backup with a key has.
+const tooSmallForAKey = 256
 
-// download passes the export to save and counts its keys. It fails unless the export was whole.
-func (a *app) download(p *progress, save func(io.Reader) error) (keys int, err error) {
+// holdsMore reports whether the file at path may hold a kind of record that an export with no keys lacks.
+func holdsMore(path string, export keyfile.EndLine) bool {
+	file, err := os.Open(path)
+	if err != nil {
+		return !errors.Is(err, fs.ErrNotExist)
+	}
+	defer file.Close()
+	var last lastLine
+	size, err := io.Copy(&last, file)
+	old, whole := last.end()
+	return err != nil || !whole && size > tooSmallForAKey || old.Keys > 0 || old.Tenants > 0 && export.Tenants == 0
+}
+
+// download passes the export to save. It fails unless the export was whole.
+func (a *app) download(p *progress, save func(io.Reader) error) (end keyfile.EndLine, err error) {
 	body, err := a.open(get("/admin/export", nil))
 	if err != nil {
-		return 0, err
+		return end, err
 	}
 	defer body.Close()
 
-	var last []byte
-	export := io.TeeReader(body, observer(func(read []byte) {
-		last = append(last, read...)
-		start := bytes.LastIndexByte(bytes.TrimSuffix(last, []byte("\n")), '\n') + 1
-		last = append(last[:0], last[start:]...)
-	}))
-	if err := save(p.watch(export, "Exporting", 0)); err != nil {
-		return 0, err
+	var last lastLine
+	if err := save(p.watch(io.TeeReader(body, &last), "Exporting", 0)); err != nil {
+		return end, err
 	}
-	var end keyfile.EndLine
-	if json.Unmarshal(last, &end) != nil || end.Type != keyfile.EndType {
-		return 0, errCutOff
+	end, whole := last.end()
+	if !whole {
+		return end, errCutOff
 	}
-	return end.Keys, nil
+	return end, nil
+}
+
+// lastLine is a writer that keeps the last line of a backup.
+type lastLine []byte
+
+func (l *lastLine) Write(p []byte) (int, error) {
+	*l = append(*l, p...)
+	start := bytes.LastIndexByte(bytes.TrimSuffix(*l, []byte("\n")), '\n') + 1
+	*l = slices.Delete(*l, 0, start)
+	return len(p), nil
+}
+
+func (l *lastLine) end() (end keyfile.EndLine, whole bool) {
+	whole = json.Unmarshal(*l, &end) == nil && end.Type == keyfile.EndType
+	return end, whole
 }
 
 // replaceFile puts what write produces at path, whole or not at all, with mode 0600.

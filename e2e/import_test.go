@@ -162,3 +162,13 @@ func TestAnExportRefusesOnlyToReplaceABackupOfWhatTheStoreHasLost(t *testing.T) 
 	empty := shell{t: t, node: onEmbedded(t).start(config{})}
 	mentions(t, empty.exits(exitFailed, "export", "--output", path).Stderr, "left as it is")
 }
+
+func TestAnExportInAnOutageSaysSo(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	sh := shell{t: t, node: r.start(config{})}
+	issue(sh.node, "acme", "free")
+	r.redis.Stop()
+	mentions(t, sh.exits(exitOK, "export").Stderr, "taken in an outage")
+	mentions(t, sh.exits(exitOK, "export", "--output", filepath.Join(t.TempDir(), "backup.jsonl")).Stderr, "taken in an outage")
+}

@@ -54,7 +54,7 @@ exit code 6, and leaves the --output file as it was.`,
 			}
 			return err
 		})
-		if p.end(); err == nil {
+		if err == nil {
 			a.remark(fmt.Sprintf("Keys in %s: %d.", *output, end.Keys))
 		}
 		return err
@@ -93,6 +93,10 @@ func (a *app) download(p *progress, save func(io.Reader) error) (end keyfile.End
 	end, whole := last.end()
 	if !whole {
 		return end, errCutOff
+	}
+	p.end()
+	for _, note := range end.Notes {
+		a.remark("Note: " + note + ".")
 	}
 	return end, nil
 }

@@ -182,6 +182,16 @@ func (c *call) editor() registry.Editor {
 	return e
 }
 
+// adminIndex returns the latest records, if by them the caller is still an admin.
+// Its key was checked before the body was read, and a client can hold that back.
+func (c *call) adminIndex() (*registry.Index, error) {
+	x, err := c.Node.Registry.Current()
+	if err != nil {
+		return nil, err
+	}
+	return x, x.CheckAdmin(c.editor())
+}
+
 // sees reports whether the caller may know of a tenant's records.
 func (c *call) sees(tenant string) bool { return c.access() == adminScope || c.Key.Tenant == tenant }
 

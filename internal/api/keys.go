@@ -95,7 +95,7 @@ func (c *call) findKey() error {
 	if secret.Key == "" {
 		return badRequest("key: give the key to look for")
 	}
-	x, err := c.Node.Registry.Current()
+	x, err := c.adminIndex()
 	if err != nil {
 		return err
 	}

@@ -80,9 +80,13 @@ func (c *call) resetTenant() error {
 	if _, err := readBody[struct{}](c); err != nil { // whoever names a key means less than the whole tenant
 		return err
 	}
-	t, err := c.tenant(c.r.PathValue("tenant"), c.KeylessTenants)
+	x, err := c.adminIndex()
 	if err != nil {
 		return err
+	}
+	t := x.TenantOrKeyless(c.r.PathValue("tenant"), c.KeylessTenants)
+	if t == nil {
+		return registry.ErrNoTenant
 	}
 	if err := c.Node.Reset(c.r.Context(), c.Plan, t, c.KeylessTenants); err != nil {
 		return err

@@ -26,12 +26,23 @@ func (c *change) boundingKey() (*Key, error) {
 	switch {
 	case own == nil || !own.Works(c.now):
 		return nil, &Error{Forbidden, "your key no longer works"}
+	case c.index.Tenant(own.Tenant).Suspended:
+		return nil, &Error{Forbidden, "your tenant is suspended"}
 	case slices.Contains(own.Scopes, plan.AdminScope):
 		return nil, nil
 	case !slices.Contains(own.Scopes, plan.KeysScope):
 		return nil, &Error{Forbidden, "your key lacks the scope " + plan.KeysScope}
 	}
 	return own, nil
+}
+
+// CheckAdmin refuses an editor who, by these records, may not do all that the operator may.
+func (x *Index) CheckAdmin(by Editor) error {
+	c := change{Editor: by, index: x, now: Now()}
+	if own, err := c.boundingKey(); own == nil {
+		return err
+	}
+	return &Error{Forbidden, "your key lacks the scope " + plan.AdminScope}
 }
 
 // inherit gives a new key the bounds of the key that creates it, as defaults.

@@ -37,8 +37,8 @@ func (x *Index) TenantOrKeyless(id string, keyless bool) *Tenant {
 // entry, or none if there is nothing to change.
 func (r *Registry) editTenant(ctx context.Context, by Editor, id string, rule func(c *change, old, t *Tenant) (*Entry, error)) (t *Tenant, err error) {
 	err = r.edit(ctx, by, func(c *change) error {
-		if own, err := c.boundingKey(); err != nil || own != nil {
-			return cmp.Or[error](err, &Error{Forbidden, "your key lacks the scope " + plan.AdminScope})
+		if err := c.index.CheckAdmin(by); err != nil {
+			return err
 		}
 		old := c.index.TenantOrKeyless(id, c.KeylessTenants)
 		if old == nil {

@@ -150,3 +150,16 @@ func TestSelfServiceGainsNoBudgetWithoutALastingCeiling(t *testing.T) {
 	m.does("PUT", overridePath("acme"), `{"limit":10}`)
 	self.create(`{}`)
 }
+
+func TestSelfServiceRaisesNoKeyLimitWithoutACeiling(t *testing.T) {
+	t.Parallel()
+	m := operatorOf(t, onEmbedded(t).start(config{app: tier("free", "2 per key"), site: managedSite}))
+	self, _ := m.holding(`{"tenant":"acme","tier":"pro","scopes":["keygate:keys"],"limit":1000}`)
+	other := keyPath(self.create(`{"limit":5}`).ID)
+	self.does("PATCH", other, `{"limit":6}`)
+
+	m.does("PATCH", tenantPath("acme"), `{"tier":"free"}`)
+	self.cannot("PATCH", other, `{"limit":1000}`, 403, "no tenant limit")
+	self.does("PATCH", other, `{"name":"renamed"}`)
+	self.does("PATCH", other, `{"limit":1}`)
+}

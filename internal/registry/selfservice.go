@@ -115,8 +115,9 @@ func (c *change) underCeiling(own *Key) bool {
 // mayUpdate refuses an update that is within own's bounds now, but would add to the tenant's budget.
 func (c *change) mayUpdate(own, old, k *Key) error {
 	// A key's own limit outlasts a move to a lower tier, and only a ceiling would then hold it down.
-	if own != nil && old.Limit == nil && k.Limit != nil && !c.underCeiling(own) {
-		return &Error{Forbidden, "your tier has no tenant limit, so only the operator can give a key a limit of its own"}
+	raised := k.Limit != nil && (old.Limit == nil || *k.Limit > *old.Limit)
+	if own != nil && raised && !c.underCeiling(own) {
+		return &Error{Forbidden, "your tier has no tenant limit, so only the operator can give a key a limit of its own, or raise one"}
 	}
 	if !old.Works(c.now) && k.Works(c.now) {
 		return c.mayAddKey(own)

@@ -38,6 +38,8 @@ func TestBadManagementCallsNameTheFaultAndChangeNothing(t *testing.T) {
 			{"POST", "/api-keys", `[]`, "JSON object"},
 			{"POST", "/api-keys", `{"tenant":"a","Tenant":"b"}`, `unknown field \"Tenant\"`},
 			{"POST", "/api-keys", "{\"tenant\":\"caf\xe9\"}", "UTF-8"},
+			{"POST", "/api-keys", `{"tenant":"a\ud83d"}`, "tenant: it holds half"},
+			{"PATCH", key, `{"scopes":["\ud83d\ude00\uDE00"]}`, "scopes: it holds half"},
 			{"POST", "/api-keys", `{"tenant":"a","key":"chosen"}`, `unknown field \"key\"`},
 			{"POST", "/api-keys", `{"tenant":" a"}`, "tenant:"},
 			{"POST", "/api-keys", `{"tenant":".."}`, "tenant:"},
@@ -170,4 +172,12 @@ func TestTheManageZoneAloneLimitsManagementCalls(t *testing.T) {
 	refused(t, self.call("GET", "/limits", ""), "key_limit")
 	admitted(t, node.Get("/", own.Secret))
 	admitted(t, node.Get("/api/limits", issue(node, "acme", "")))
+}
+
+func TestEscapedTextArrivesAsItWasMeant(t *testing.T) {
+	t.Parallel()
+	m := operatorOf(t, onEmbedded(t).start(config{}))
+	if got := m.create(`{"tenant":"\ud83d\ude00 \\ud83d \u00e9"}`).Tenant; got != `😀 \ud83d é` {
+		t.Errorf("the tenant is %q", got)
+	}
 }

@@ -66,6 +66,9 @@ func readBody[T any](c *call) (body T, err error) {
 		if !snakeCase.MatchString(name) { // the decoder would take "Tenant" for "tenant"
 			return body, badRequest(unknownField(name))
 		}
+		if hasLoneSurrogate(fields[name]) { // the decoder would mend that too
+			return body, badRequest(fmt.Sprintf("%.40s: it holds half of a UTF-16 surrogate pair", name))
+		}
 		one, _ := json.Marshal(map[string]json.RawMessage{name: fields[name]}) // it has just been parsed
 		decoder := json.NewDecoder(bytes.NewReader(one))
 		decoder.DisallowUnknownFields()
@@ -77,6 +80,13 @@ func readBody[T any](c *call) (body T, err error) {
 }
 
 var snakeCase = regexp.MustCompile(`^[a-z0-9_]+$`)
+
+// escapes matches JSON's escapes in turn, and captures a surrogate that is in no pair.
+var escapes = regexp.MustCompile(`(?i)\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f])|\\.`)
+
+func hasLoneSurrogate(text []byte) bool {
+	return slices.ContainsFunc(escapes.FindAllSubmatch(text, -1), func(match [][]byte) bool { return match[1] != nil })
+}
 
 func unknownField(name string) string { return fmt.Sprintf("unknown field %.40q", name) }
 

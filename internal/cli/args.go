@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
 	"github.com/caddy-keygate/keygate/internal/api"
@@ -24,11 +25,14 @@ func noArgs(_ *cobra.Command, args []string) error {
 	return nil
 }
 
+// addSubjectFlag keeps every value, so that subject can refuse a second one.
+func addSubjectFlag(cmd *cobra.Command, name, usage string) {
+	cmd.Flags().StringArray(name, nil, usage)
+}
+
 // subject returns what a command is about, given as its argument or in a flag.
 func subject(cmd *cobra.Command, args []string, flag string) (value string, given bool, err error) {
-	if f := cmd.Flag(flag); f.Changed {
-		args = append(args, f.Value.String())
-	}
+	args = append(args, cmd.Flag(flag).Value.(pflag.SliceValue).GetSlice()...)
 	switch len(args) {
 	case 0:
 		return "", false, nil
@@ -41,7 +45,7 @@ func subject(cmd *cobra.Command, args []string, flag string) (value string, give
 // filteredByTenant makes a command that may name a tenant. Its query holds the
 // tenant if so. An empty one is refused: an unset variable must not mean "all".
 func filteredByTenant(cmd *cobra.Command, run func(query url.Values) error) *cobra.Command {
-	cmd.Flags().String("tenant", "", "the tenant, in place of the argument")
+	addSubjectFlag(cmd, "tenant", "the `tenant`, in place of the argument")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		tenant, given, err := subject(cmd, args, "tenant")
 		if err != nil {
@@ -97,7 +101,7 @@ func (a *app) aboutKey(cmd *cobra.Command, run func(id string) error) *cobra.Com
 }
 
 func addIDFlag(cmd *cobra.Command) {
-	cmd.Flags().String("id", "", "the key's id, in place of the argument")
+	addSubjectFlag(cmd, "id", "the key's `id`, in place of the argument")
 }
 
 const fromStdin = "-"

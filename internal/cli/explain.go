@@ -26,7 +26,7 @@ With neither an id nor --tenant, the raw key is read from standard input.`,
   printf %s "$KEY" | caddy keygate explain`,
 	}
 	addIDFlag(cmd)
-	cmd.Flags().String("tenant", "", "explain a tenant instead of a key")
+	addSubjectFlag(cmd, "tenant", "explain a `tenant` instead of a key")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		query, err := a.explainQuery(cmd, args)
 		if err != nil {
@@ -46,13 +46,16 @@ With neither an id nor --tenant, the raw key is read from standard input.`,
 
 func (a *app) explainQuery(cmd *cobra.Command, args []string) (url.Values, error) {
 	arg, given, err := subject(cmd, args, "id")
-	switch tenant := cmd.Flag("tenant"); {
-	case err != nil:
+	if err != nil {
 		return nil, err
-	case given && tenant.Changed:
+	}
+	switch tenant, named, err := subject(cmd, nil, "tenant"); {
+	case err != nil:
+		return nil, misuse("give --tenant once")
+	case given && named:
 		return nil, misuse("give a key or --tenant, not both")
-	case tenant.Changed:
-		return tenantQuery(tenant.Value.String())
+	case named:
+		return tenantQuery(tenant)
 	case !given:
 		arg = fromStdin
 	case arg != fromStdin && !registry.IsID(arg):

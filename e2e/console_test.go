@@ -46,6 +46,7 @@ func TestConsoleLeadsFromTheOverviewToATenant(t *testing.T) {
 		b.seesIn("Usage", "Last 24 hours", "10 admitted", "3 refused")
 		b.click("30 days")
 		b.seesIn("Usage", "Last 30 days", "10 admitted")
+		mentions(t, strings.Join(b.requested(), " "), "/usage?tenant=acme&per=tenant&by=day")
 		b.seesIn("Keys", "orders:read", "Active")
 		b.seesIn("Override", "None")
 		b.seesIn("Audit trail", "Key created", "operator")

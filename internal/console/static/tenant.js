@@ -77,7 +77,7 @@ function limitsCard(tenant) {
 function usageCard(tenant) {
   let span = SPANS.hours;
   const load = async () => {
-    const { items } = await get("/usage", { tenant, by: span.by, from: new Date(startOf(span)).toISOString() });
+    const { items } = await get("/usage", { tenant, per: "tenant", by: span.by, from: new Date(startOf(span)).toISOString() });
     return { span, periods: periodsOf(items, span) };
   };
   const panel = new Panel(load, (usage) => chart(usage.periods, usage.span), { every: 30 });

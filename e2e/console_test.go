@@ -315,3 +315,16 @@ func TestConsoleShowsMarkupAsText(t *testing.T) {
 	b.opens("Revoke")
 	asText(markup)
 }
+
+func TestConsoleEditsAnOverrideWithoutMovingItsExpiry(t *testing.T) {
+	m := operatorOf(t, onEmbedded(t).start(consoleConfig))
+	issue(m.node, "acme", "free")
+	const expiry = `"expires_at":"2099-01-31T12:00:45Z"`
+	m.does("PUT", overridePath("acme"), `{"limit":5,`+expiry+`}`)
+	b := consoleOn(t, m.node, "#/tenants/acme").signIn(staffKey(m.node).Secret)
+
+	b.opens("Edit override")
+	b.fill("Tenant limit", "6")
+	b.closes("Save override")
+	mentions(t, m.does("GET", overridePath("acme"), ""), `"limit":6`, expiry)
+}

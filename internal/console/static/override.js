@@ -17,6 +17,8 @@ function localInput(time) {
 function set(tenant, old) {
   const pair = (...fields) => h("div", { class: "pair" }, fields);
   const windowField = (label, name) => field(label, input(name, { value: old[name], placeholder: "As in tier" }));
+  const shown = old.expires_at && localInput(old.expires_at);
+  const expiry = input("expires_at", { type: "datetime-local", value: shown });
   change({
     title: `Override the limits of ${tenant}`,
     verb: "Save override",
@@ -26,9 +28,10 @@ function set(tenant, old) {
       pair(field("Key limit", countInput("key_limit", old.key_limit)), windowField("Key window", "key_window")),
       pair(field("Daily quota", countInput("day", old.day)), field("Monthly quota", countInput("month", old.month))),
       field("Reason", input("reason", { value: old.reason })),
-      field("Expires", input("expires_at", { type: "datetime-local", value: old.expires_at && localInput(old.expires_at) })),
+      field("Expires", expiry),
     ],
-    submit: (values) => call("PUT", pathOf(tenant), values),
+    // The field holds neither seconds nor a zone, so reading it back would move the time.
+    submit: (values) => call("PUT", pathOf(tenant), expiry.value === shown ? { ...values, expires_at: old.expires_at } : values),
     done: "The override is in force.",
   });
 }

@@ -131,6 +131,25 @@ func TestSelfServiceStopsAtAHundredActiveKeysAcrossNodes(t *testing.T) {
 	m.create(`{"tenant":"acme"}`)
 }
 
+func TestOneTenantCannotFloodTheAuditTrail(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	m, other := operatorOf(t, r.start(config{site: managedSite})), r.start(config{site: managedSite})
+	first, renamed := m.holding(`{"tenant":"acme","scopes":["keygate:keys"]}`)
+	second, _ := m.holding(`{"tenant":"acme","scopes":["keygate:keys"]}`)
+
+	callers := []manager{first, {t, other, second.key}}
+	wantTally(t, hammer(16, upTo(1010), func(i int) (testbed.Response, error) {
+		return callers[i%2].node.Do(callers[i%2].request("PATCH", keyPath(renamed.ID), `{"name":"again"}`))
+	}), tally{200: 1000, 403: 10})
+	second.cannot("PATCH", keyPath(renamed.ID), `{"name":"more"}`, 403, "1000 times within a day")
+
+	neighbour, own := m.holding(`{"tenant":"globex","scopes":["keygate:keys"]}`)
+	neighbour.does("PATCH", keyPath(own.ID), `{"name":"mine"}`)
+	m.does("PATCH", keyPath(renamed.ID), `{"name":"leaked"}`)
+	second.does("DELETE", keyPath(renamed.ID), "")
+}
+
 func TestSelfServiceGainsNoBudgetWithoutALastingCeiling(t *testing.T) {
 	t.Parallel()
 	m := operatorOf(t, onEmbedded(t).start(config{app: tier("free", "2 per key", "1 shadow"), site: managedSite}))

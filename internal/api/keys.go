@@ -2,11 +2,15 @@ package api
 
 import (
 	"cmp"
+	"fmt"
 	"net/http"
 	"strings"
 	"time"
 
+	"github.com/caddy-keygate/keygate/internal/plan"
+	"github.com/caddy-keygate/keygate/internal/problem"
 	"github.com/caddy-keygate/keygate/internal/registry"
+	"github.com/caddy-keygate/keygate/internal/store"
 	"github.com/caddy-keygate/keygate/internal/usage"
 	"github.com/caddy-keygate/keygate/internal/window"
 )
@@ -111,11 +115,30 @@ func (c *call) updateKey() error {
 	if err != nil {
 		return err
 	}
+	if err := c.countUpdate(); err != nil {
+		return err
+	}
 	view, err := c.Node.Registry.UpdateKey(c.r.Context(), c.editor(), c.r.PathValue("id"), settings)
 	if err != nil {
 		return err
 	}
 	return c.replyKey(view)
+}
+
+// mostUpdatesADay keeps one tenant from pushing all others out of the audit trail.
+const mostUpdatesADay = 1000
+
+// countUpdate refuses a self-service update past the tenant's daily bound.
+func (c *call) countUpdate() error {
+	if c.access() == adminScope {
+		return nil
+	}
+	group := plan.Subject{Tenant: c.Key.Tenant}.Group()
+	fits, err := c.Node.Meter.Take(group, store.Counter{Name: "keygate:updates:" + group, Limit: mostUpdatesADay, Window: window.Of(24 * time.Hour)})
+	if err != nil || fits {
+		return err
+	}
+	return problem.New(http.StatusForbidden, forbidden, fmt.Sprintf("your tenant has asked to change its keys %d times within a day: try again later", mostUpdatesADay))
 }
 
 func (c *call) rotateKey() error {

@@ -58,9 +58,7 @@ var probeCounters = []store.Counter{{Name: "keygate:probe", Limit: store.MaxCoun
 
 // Probe tries a write, so that Outages knows of a store that refuses them.
 func (m *Meter) Probe() {
-	a := m.Open("probe", probeCounters)
-	defer a.Close()
-	_ = a.Charge(1, new(Decision)) // a failure opens the breaker
+	_, _ = m.Take("probe", probeCounters[0]) // a failure opens the breaker
 }
 
 // probe makes a real write, since a full or read-only Redis still answers PING.

@@ -126,6 +126,15 @@ func (m *Meter) Inspect(group string, counters []store.Counter) (Decision, error
 	return d, err
 }
 
+// Take charges one unit to a counter that needs no account kept open, and reports whether it fitted.
+func (m *Meter) Take(group string, counter store.Counter) (bool, error) {
+	a := m.Open(group, []store.Counter{counter})
+	defer a.Close()
+	var d Decision
+	err := a.Charge(1, &d)
+	return d.Admitted, err
+}
+
 // Reset empties counters.
 func (m *Meter) Reset(group string, counters []store.Counter) error {
 	a := m.Open(group, counters)

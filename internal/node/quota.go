@@ -48,16 +48,13 @@ func (n *Node) announceQuota(a *Account, q *quota, s meter.Status, marks []int) 
 	for _, mark := range marks {
 		percent := strconv.FormatInt(quotaMarks[mark].percent, 10)
 		name := "keygate:announced:" + percent + ":" + ends.Format(time.DateOnly) + ":" + a.Counters()[q.limit].Name
-		once := n.Meter.Open(a.Group(), []store.Counter{{Name: name, Limit: 1, Window: l.Window}})
-		var d meter.Decision
-		if err := once.Charge(1, &d); err != nil {
+		if first, err := n.Meter.Take(a.Group(), store.Counter{Name: name, Limit: 1, Window: l.Window}); err != nil {
 			q.announced[mark].Store(0) // the next request tries again
-		} else if d.Admitted {
+		} else if first {
 			n.Emit(quotaMarks[mark].event, map[string]string{
 				"tenant": a.Who.Tenant, "percent": percent, "limit": l.SizeText, "window": l.Window.String(),
 				"zone": l.Zone, "resets_at": ends.Format(time.RFC3339),
 			})
 		}
-		once.Close()
 	}
 }

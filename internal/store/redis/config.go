@@ -72,7 +72,8 @@ func (c Config) connector() (func() *Store, error) {
 	}
 	// An unescaped /, ? or # in a password can parse, with the password in the wrong part.
 	if u, err := url.Parse(c.URL); err != nil || u.Opaque != "" || u.Fragment != "" ||
-		u.Scheme != "unix" && strings.Contains(u.Path, "@") || u.User == nil && strings.Contains(u.RawQuery, "@") && !strings.Contains(u.RawQuery, "=") {
+		(u.Scheme != "unix" || u.Host != "") && strings.Contains(u.Path, "@") ||
+		u.User == nil && strings.Contains(u.RawQuery, "@") && !strings.Contains(u.RawQuery, "=") {
 		return nil, errURL
 	}
 	switch c.Mode {

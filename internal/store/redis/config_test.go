@@ -11,6 +11,7 @@ func TestNoErrorOrNameHoldsThePassword(t *testing.T) {
 		"redis://:s3cret@host:port", "redis://user:s3cret%zz@host", "redis://user:123/s3cret@host", "redis://user:123#s3cret@host",
 		"redis://user:123?s3cret@host", "redis://s3cret/x@host", "redis:user:s3cret@host", "user:s3cret@host:6379", "http://:s3cret@host",
 		"redis://:s3cret@host/db", "redis://host?password=s3cret&nonsense=1", "redis://user:s3cret", "redis://:s3cret @host",
+		"unix://user:123/s3cret@/run/redis.sock", "unix://:/s3cret@/run/redis.sock", "unix://:a@b/s3cret@/run/redis.sock",
 	} {
 		for _, mode := range []string{Single, Sentinel, Cluster} {
 			config := Config{URL: url, Mode: mode}

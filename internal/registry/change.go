@@ -45,6 +45,8 @@ type change struct {
 	entries []store.AuditEntry
 	// issued is the id of a key whose secret the change hands out.
 	issued string
+	// inDoubt is set when the store failed to take the change, and yet may have.
+	inDoubt bool
 	// urgent changes take power away, and so are made on any store that can be reached.
 	urgent bool
 	// restoring changes may write to a store that has lost its data.
@@ -53,21 +55,24 @@ type change struct {
 
 // edit commits what the rule decides, and waits until that is safe.
 func (r *Registry) edit(ctx context.Context, by Editor, rule func(*change) error) error {
-	advice := "; repeat it"
+	var last *change
 	at, err := r.commit(ctx, by, func(c *change) error {
-		err := rule(c)
-		if c.issued != "" {
-			advice = "; the secret of the new key " + c.issued + " is withheld: if that key still exists, rotate it to get one, or revoke it"
-		}
-		return err
+		last = c
+		return rule(c)
 	})
-	if err != nil {
+	if err == nil {
+		err = r.confirm(ctx, at)
+	} else if last == nil || !last.inDoubt {
 		return err
 	}
-	if err := r.confirm(ctx, at); err != nil {
-		return &Error{Unavailable, err.Error() + advice}
+	switch {
+	case err == nil:
+		return nil
+	case last.issued != "":
+		return &Error{Unavailable, err.Error() + "; the secret of the new key " + last.issued +
+			" is withheld: if that key still exists, rotate it to get one, or revoke it"}
 	}
-	return nil
+	return &Error{Unavailable, err.Error() + "; repeat it"}
 }
 
 // commit runs a rule against the latest records and writes its result. If
@@ -122,6 +127,7 @@ func (r *Registry) tryCommit(ctx context.Context, by Editor, rule func(*change) 
 	}
 	to := store.Position{Origin: cmp.Or(from.Origin, rand.Text()), Revision: from.Revision + uint64(len(records)), Mark: rand.Text()}
 	if err := r.store.Commit(ctx, store.Commit{From: from, To: to, Records: records, Audit: c.entries, Urgent: c.urgent}); err != nil {
+		c.inDoubt = !errors.Is(err, store.ErrConflict)
 		return from, err
 	}
 	r.repairs.add(c.index.apply(from, to, &c.changes), nil)

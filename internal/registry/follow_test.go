@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddy-keygate/keygate/internal/plan"
+	"github.com/caddy-keygate/keygate/internal/store"
 	"github.com/caddy-keygate/keygate/internal/store/redis"
 	"github.com/caddy-keygate/keygate/internal/testbed"
 )
@@ -23,11 +24,15 @@ type follower struct {
 }
 
 func follow(t *testing.T, url string) follower {
+	return followThrough(t, url, func(records store.Records) store.Records { return records })
+}
+
+func followThrough(t *testing.T, url string, wrap func(store.Records) store.Records) follower {
 	records, err := redis.Open(redis.Config{URL: url})
 	if err != nil {
 		t.Fatal(err)
 	}
-	r := Open(records, Options{Timeout: func() time.Duration { return 5 * time.Second }, Log: zap.NewNop, Checked: func() {}})
+	r := Open(wrap(records), Options{Timeout: func() time.Duration { return 5 * time.Second }, Log: zap.NewNop, Checked: func() {}})
 	t.Cleanup(func() { r.Close(); _ = records.Close() })
 	p, _ := plan.New(plan.Config{}, func(string) string { return "" })
 	return follower{r, t, Editor{Actor: "test", Plan: p, KeyPrefix: "cr_"}}

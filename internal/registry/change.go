@@ -137,10 +137,14 @@ func (r *Registry) tryCommit(ctx context.Context, by Editor, rule func(*change) 
 // confirm waits until the history up to at is safe, and known to work on every node.
 // It also follows a change that found nothing to do, whose first try may not have got this far.
 func (r *Registry) confirm(ctx context.Context, at store.Position) error {
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	// The rule saw the node's copy, so the change may rest on records that the store has lost.
+	if err := r.repair(ctx); err != nil {
+		return &Error{Unavailable, fmt.Sprintf("the change is not safe until the records that the store lost are written back: %v", err)}
+	}
 	spread := time.After(missGrace)
 	if at != (store.Position{}) {
-		ctx, cancel := context.WithTimeout(ctx, changeTimeout)
-		defer cancel()
 		if err := r.store.Confirm(ctx, at); err != nil {
 			return &Error{Unavailable, fmt.Sprintf("the change was written but is not known to be safe: %v", err)}
 		}

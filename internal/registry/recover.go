@@ -52,9 +52,9 @@ func (r *Registry) adopt(x *Index) {
 			"the keys, revocations and suspensions that it lost are being written back, and other changes since then are gone",
 			zap.Int("keys", len(keys)), zap.Int("tenants", len(tenants)))
 	}
+	r.repairs.add(keys, tenants) // before a change can rest on them
 	r.serving.Store(x)
 	r.following.Store(x)
-	r.repairs.add(keys, tenants)
 }
 
 // carryOver puts into x what only old has and no later change can have undone:
@@ -96,6 +96,8 @@ type repairs struct {
 	mu            sync.Mutex
 	keys, tenants []string
 	wake          chan struct{}
+	// turn is held from taking a batch until it is written or listed again.
+	turn chan struct{}
 }
 
 func (p *repairs) add(keys, tenants []string) {
@@ -115,9 +117,6 @@ func (p *repairs) take() (keys, tenants []string) {
 	k, t := min(len(p.keys), commitBatch), min(len(p.tenants), commitBatch)
 	keys, p.keys = p.keys[:k:k], p.keys[k:]
 	tenants, p.tenants = p.tenants[:t:t], p.tenants[t:]
-	if len(p.keys)+len(p.tenants) > 0 {
-		signal(p.wake)
-	}
 	return keys, tenants
 }
 
@@ -125,17 +124,34 @@ func (r *Registry) keepRepairing(ctx context.Context) {
 	for ctx.Err() == nil {
 		select {
 		case <-ctx.Done():
-			return
 		case <-r.repairs.wake:
+			if r.repair(ctx) != nil {
+				time.Sleep(retryEvery)
+			}
 		}
+	}
+}
+
+// repair returns nil once all the repairs listed so far are in the store.
+func (r *Registry) repair(ctx context.Context) error {
+	select {
+	case r.repairs.turn <- struct{}{}:
+		defer func() { <-r.repairs.turn }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	for {
 		keys, tenants := r.repairs.take()
+		if len(keys)+len(tenants) == 0 {
+			return nil
+		}
 		_, err := r.commit(ctx, Editor{Actor: "recovery", AllowVolatile: true}, func(c *change) error {
 			c.writeBack(keys, tenants)
 			return nil
 		})
 		if err != nil {
 			r.repairs.add(keys, tenants)
-			time.Sleep(retryEvery)
+			return err
 		}
 	}
 }

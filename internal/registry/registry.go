@@ -83,7 +83,7 @@ func Open(records store.Records, options Options) *Registry {
 		store: records, options: options, started: time.Now(),
 		wake: make(chan struct{}, 1), writing: make(chan struct{}, 1),
 	}
-	r.repairs.wake = make(chan struct{}, 1)
+	r.repairs.wake, r.repairs.turn = make(chan struct{}, 1), make(chan struct{}, 1)
 	r.serving.Store(cmp.Or(options.Inherited, newIndex(0)))
 	r.nextLook.Store(new(make(chan struct{})))
 	r.confirmedAt.Store(int64(-staleAfter))

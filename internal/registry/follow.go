@@ -88,6 +88,7 @@ func (r *Registry) look(ctx context.Context) error {
 		r.following.Store(x)
 		return err
 	}
+	r.cleared = true
 	r.adopt(x)
 	r.confirmedAt.Store(int64(began.Sub(r.started)))
 	return nil

@@ -3,7 +3,6 @@ package registry
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -22,8 +21,7 @@ func (r *Registry) checkLoss(ctx context.Context, x *Index) error {
 	old := r.serving.Load()
 	held, _ := old.Size()
 	holds := old != x && old.at().Origin != is.Origin && held > 0
-	newcomer := is.Origin == "" || errors.Is(r.Failure(), errLostElsewhere)
-	if imported || !holds && !newcomer {
+	if imported || !holds && r.cleared && is.Origin != "" {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, r.options.Timeout())
@@ -34,6 +32,7 @@ func (r *Registry) checkLoss(ctx context.Context, x *Index) error {
 	}
 	marked, err := r.store.MarkedLost(ctx)
 	if marked {
+		r.cleared = false
 		return errLostElsewhere
 	}
 	return err

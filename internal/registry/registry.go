@@ -58,6 +58,9 @@ type Registry struct {
 	following atomic.Pointer[Index]
 
 	inherits bool
+	// cleared is set once no other node says that the store is lost. Until then, records
+	// in it may be the start of an import. Only follow uses it.
+	cleared bool
 
 	// confirmedAt is when the last look that found serving current began, as time since started.
 	started     time.Time

@@ -1,0 +1,46 @@
+package registry
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/caddy-keygate/keygate/internal/testbed"
+)
+
+// flush empties the store under a node that holds a key.
+func flush(t *testing.T, server *testbed.Redis) (holder follower, key KeyView) {
+	holder = follow(t, server.URL())
+	key = holder.create("acme")
+	server.Client().FlushAll(t.Context())
+	holder.await(key, ErrLost.Error())
+	return holder, key
+}
+
+func TestANodeWithNoCopyDoesNotServeHalfAnImport(t *testing.T) {
+	server := testbed.StartRedis(t)
+	holder, key := flush(t, server)
+	relay := testbed.StartRelay(t, server.Addr())
+	early := follow(t, relay.URL())
+	early.await(key, errLostElsewhere.Error())
+
+	relay.Cut()
+	testbed.Eventually(t, "another failure", func() bool { return !errors.Is(early.Failure(), ErrLost) })
+	if _, err := holder.commit(t.Context(), holder.by, func(c *change) error {
+		c.restoring, c.tenants = true, []*Tenant{holder.Index().Tenant("acme")}
+		return nil
+	}); err != nil {
+		t.Fatal(err)
+	}
+	relay.Restore()
+
+	for name, node := range map[string]follower{"before": early, "during": follow(t, server.URL())} {
+		var err error
+		testbed.Eventually(t, "an answer from the store", func() bool {
+			err = node.awaitLook(changeTimeout)
+			return err == nil || errors.Is(err, ErrLost)
+		})
+		if err == nil {
+			t.Errorf("on a node that started %s the import, the key is: %s", name, node.state(key))
+		}
+	}
+}

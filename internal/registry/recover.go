@@ -54,6 +54,7 @@ func (r *Registry) adopt(x *Index) {
 	r.repairs.add(keys, tenants) // before a change can rest on them
 	r.serving.Store(x)
 	r.following.Store(x)
+	r.loaded.Store(true)
 }
 
 // carryOver puts into x what only old has and no later change can have undone:

@@ -44,3 +44,15 @@ func TestANodeWithNoCopyDoesNotServeHalfAnImport(t *testing.T) {
 		}
 	}
 }
+
+func TestANodeWithNoCopyExportsNothingOnceTheStoreIsDown(t *testing.T) {
+	server := testbed.StartRedis(t)
+	_, key := flush(t, server)
+	newcomer := follow(t, server.URL())
+	newcomer.await(key, errLostElsewhere.Error())
+	server.Kill()
+	testbed.Eventually(t, "another failure", func() bool { return !errors.Is(newcomer.Failure(), ErrLost) })
+	if _, err := newcomer.Export(); err == nil {
+		t.Fatal("it exports an empty backup")
+	}
+}

@@ -57,7 +57,8 @@ type Registry struct {
 	// following tracks the store. It is nil until the first load.
 	following atomic.Pointer[Index]
 
-	inherits bool
+	// loaded is set once serving is a copy of the store, rather than a stand-in.
+	loaded atomic.Bool
 	// cleared is set once no other node says that the store is lost. Until then, records
 	// in it may be the start of an import. Only follow uses it.
 	cleared bool
@@ -91,7 +92,8 @@ func Open(records store.Records, options Options) *Registry {
 	r.nextLook.Store(new(make(chan struct{})))
 	r.confirmedAt.Store(int64(-staleAfter))
 
-	r.inherits, r.options.Inherited = options.Inherited != nil, nil // or it would stay in memory for good
+	r.loaded.Store(options.Inherited != nil)
+	r.options.Inherited = nil // or it would stay in memory for good
 
 	ctx, stop := context.WithCancel(context.Background())
 	r.stop = stop
@@ -112,7 +114,7 @@ func (r *Registry) Close() {
 func (r *Registry) Index() *Index { return r.serving.Load() }
 
 // Loaded reports whether the node has ever had a copy.
-func (r *Registry) Loaded() bool { return r.following.Load() != nil || r.inherits }
+func (r *Registry) Loaded() bool { return r.loaded.Load() }
 
 // Age is how long ago the copy was last known to be current.
 func (r *Registry) Age(now time.Time) time.Duration {

@@ -17,7 +17,6 @@ import (
 	"github.com/caddy-keygate/keygate/internal/api"
 	"github.com/caddy-keygate/keygate/internal/node"
 	"github.com/caddy-keygate/keygate/internal/plan"
-	"github.com/caddy-keygate/keygate/internal/registry"
 )
 
 // App holds what all keygate handlers share: the store, the tiers and the zones.
@@ -126,17 +125,16 @@ func (a *App) Start() error {
 		a.managementHeaders = append(slices.Clip(a.keyHeaders), authorization)
 	}
 	settings := &node.Settings{Timeout: a.Redis.timeout(), Log: a.log, Emit: a.events.add}
-	// A new password or certificate makes a new node. It gets the old one's keys,
-	// which in an outage may be the only copy.
+	// A new password or certificate makes a new node, which carries on from the old one.
 	before := activeApp()
-	var inherited *registry.Index
+	var predecessor *node.Node
 	if before != nil && !before.store.sameData(a.store) {
 		a.log.Warn("this config names another store, so the keys and counts of the one before no longer apply",
 			zap.Stringer("before", before.store), zap.Stringer("store", a.store))
-	} else if before != nil && before.node.Load().Registry.Loaded() {
-		inherited = before.node.Load().Registry.Index()
+	} else if before != nil {
+		predecessor = before.node.Load()
 	}
-	pooled, shared, err := nodes.LoadOrNew(a.store, func() (caddy.Destructor, error) { return a.store.open(settings, inherited) })
+	pooled, shared, err := nodes.LoadOrNew(a.store, func() (caddy.Destructor, error) { return a.store.open(settings, predecessor) })
 	if err != nil {
 		return err
 	}

@@ -13,7 +13,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddy-keygate/keygate/internal/node"
-	"github.com/caddy-keygate/keygate/internal/registry"
 	"github.com/caddy-keygate/keygate/internal/store/embedded"
 	"github.com/caddy-keygate/keygate/internal/store/redis"
 )
@@ -152,7 +151,7 @@ func (r *Redis) resolve(log *zap.Logger) (config redis.Config, err error) {
 // noLeases is set by the linker, in the build with which the benchmark measures what leases are worth.
 var noLeases string
 
-func (id storeID) open(settings *node.Settings, inherited *registry.Index) (_ caddy.Destructor, err error) {
+func (id storeID) open(settings *node.Settings, before *node.Node) (_ caddy.Destructor, err error) {
 	config := node.Config{Name: id.String(), Sharded: id.redis.Mode == redis.Cluster, Observe: observeStoreCall, NoLeases: noLeases != ""}
 	if id.file != "" {
 		config.Store, err = embedded.Open(id.file, func() *zap.Logger { return caddy.Log().Named("keygate") })
@@ -163,5 +162,5 @@ func (id storeID) open(settings *node.Settings, inherited *registry.Index) (_ ca
 	if err != nil {
 		return nil, err
 	}
-	return node.Open(config, settings, inherited), nil
+	return node.Open(config, settings, before), nil
 }

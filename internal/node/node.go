@@ -72,8 +72,9 @@ type Node struct {
 }
 
 // Open starts a node, which then owns the store. The caller attaches next.
-// inherited is the keys of an earlier node on the same store, or nil.
-func Open(config Config, settings *Settings, inherited *registry.Index) *Node {
+// before is a running node on the same data, or nil. The new one carries on its
+// keys, which in an outage may be the only copy, and that outage.
+func Open(config Config, settings *Settings, before *Node) *Node {
 	n := &Node{
 		config: config, strayTiers: xsync.NewMap[string, struct{}](),
 		holders: newAccountCache[registry.Hash](mostAccounts), identities: newAccountCache[string](mostAccounts),
@@ -81,6 +82,16 @@ func Open(config Config, settings *Settings, inherited *registry.Index) *Node {
 	}
 	n.settings.Store(settings)
 	timeout := func() time.Duration { return n.settings.Load().Timeout }
+
+	var inherited *registry.Index
+	if before != nil {
+		if before.Registry.Loaded() {
+			inherited = before.Registry.Index()
+		}
+		before.mu.Lock()
+		n.outage = before.outage
+		before.mu.Unlock()
+	}
 
 	n.mu.Lock() // the parts report back at once, and must find the node whole
 	defer n.mu.Unlock()

@@ -49,6 +49,7 @@ type Node struct {
 	Usage    *usage.Recorder
 
 	config                Config
+	ledger                *ledger
 	holders               accountCache[registry.Hash]
 	identities, addresses accountCache[string]
 	terms                 *xsync.Map[termsID, *Terms]
@@ -73,10 +74,10 @@ type Node struct {
 
 // Open starts a node, which then owns the store. The caller attaches next.
 // before is a running node on the same data, or nil. The new one carries on its
-// keys, which in an outage may be the only copy, and that outage.
+// keys, which in an outage may be the only copy, that outage, and its usage.
 func Open(config Config, settings *Settings, before *Node) *Node {
 	n := &Node{
-		config: config, strayTiers: xsync.NewMap[string, struct{}](),
+		config: config, ledger: new(ledger), strayTiers: xsync.NewMap[string, struct{}](),
 		holders: newAccountCache[registry.Hash](mostAccounts), identities: newAccountCache[string](mostAccounts),
 		addresses: newAccountCache[string](mostAddresses), terms: xsync.NewMap[termsID, *Terms](),
 	}
@@ -85,6 +86,7 @@ func Open(config Config, settings *Settings, before *Node) *Node {
 
 	var inherited *registry.Index
 	if before != nil {
+		n.ledger = before.ledger
 		if before.Registry.Loaded() {
 			inherited = before.Registry.Index()
 		}
@@ -96,7 +98,7 @@ func Open(config Config, settings *Settings, before *Node) *Node {
 	n.mu.Lock() // the parts report back at once, and must find the node whole
 	defer n.mu.Unlock()
 	n.Meter = meter.New(config.Store, meter.Options{Timeout: timeout, Changed: n.trackOutage, Observe: config.Observe, NoLeases: config.NoLeases})
-	n.Usage = usage.Open(config.Store)
+	n.Usage = n.ledger.join(config.Store)
 	n.Registry = registry.Open(config.Store, registry.Options{Timeout: timeout, Log: n.Log, Checked: n.trackOutage, Inherited: inherited})
 
 	ctx, stop := context.WithCancel(context.Background())
@@ -136,7 +138,7 @@ func (n *Node) Destruct() (err error) {
 		n.stop()
 		n.Registry.Close()
 		n.Meter.Close()
-		if err := n.Usage.Close(); err != nil {
+		if err := n.ledger.leave(n.config.Store); err != nil {
 			n.Log().Error("stopping with usage that the store did not take; it is lost", zap.Error(err))
 		}
 		err = n.config.Store.Close()

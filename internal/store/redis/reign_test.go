@@ -24,3 +24,16 @@ func TestALaggingSentinelDoesNotLeadBackToTheOldMaster(t *testing.T) {
 		}
 	}
 }
+
+func TestALaggardIsIgnoredAlsoIfTheNodeDidNotSeeTheFailover(t *testing.T) {
+	now, laggard := time.Now(), opinion{master: "b", epoch: 5}
+	var none *reign
+	for name, r := range map[string]*reign{
+		"started after it":    none.after(opinion{master: "a", epoch: 6}, now),
+		"missed two in a row": none.after(opinion{master: "a", epoch: 4}, now.Add(-time.Hour)).after(opinion{master: "a", epoch: 6}, now),
+	} {
+		if r = r.after(laggard, now.Add(time.Second)); r.master != "a" || !r.since.IsZero() {
+			t.Errorf("a node that %s has the reign %+v", name, *r)
+		}
+	}
+}

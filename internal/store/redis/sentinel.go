@@ -42,6 +42,8 @@ type reign struct {
 	master string
 	epoch  uint64
 	since  time.Time
+	// heard is when the node learned of the epoch.
+	heard time.Time
 }
 
 // after returns the reign, which may be nil, once the node has heard an opinion.
@@ -49,11 +51,13 @@ type reign struct {
 func (r *reign) after(o opinion, now time.Time) *reign {
 	switch {
 	case r == nil:
-		return &reign{master: o.master, epoch: o.epoch}
-	case o.master == r.master, o.epoch < r.epoch && now.Sub(r.since) < laggardTime:
+		return &reign{master: o.master, epoch: o.epoch, heard: now}
+	case o.master == r.master && o.epoch > r.epoch:
+		return &reign{r.master, o.epoch, r.since, now}
+	case o.master == r.master, o.epoch < r.epoch && now.Sub(r.heard) < laggardTime:
 		return r
 	}
-	return &reign{o.master, o.epoch, now}
+	return &reign{o.master, o.epoch, now, now}
 }
 
 // openSentinel treats the group as a Cluster of one shard, since go-redis's

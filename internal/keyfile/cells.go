@@ -47,7 +47,8 @@ func checkSecret(cell string) error {
 	switch {
 	case len(cell) > 7 && strings.EqualFold(cell[:7], "Bearer "):
 		return errors.New("give the key alone, without the word Bearer")
-	case strings.Contains(cell, "****") || strings.ContainsAny(cell, "…•"):
+	case strings.Contains(cell, "****") || strings.Contains(cell, "...") || strings.ContainsAny(cell, "…•") ||
+		strings.Contains(cell, "REDACTED") || strings.Contains(cell, "redacted"):
 		return errors.New("the key looks masked or shortened: give all of it, or its sha256")
 	case strings.ContainsAny(cell, "“”‘’") || cell[0] == '\'':
 		return errors.New("the key has a stray quote mark: take it out, or give the sha256 if it belongs there")

@@ -48,6 +48,10 @@ var (
 			return checkUnmangled(cell)
 		},
 	}
+	tierField = &field{name: "tier", aliases: "plan tiername planname", read: func(r *row, cell string) error {
+		r.Tier = cell
+		return nil
+	}}
 	activeField = &field{name: "active", aliases: "isactive enabled isenabled valid isvalid", ending: true, read: func(r *row, cell string) error {
 		active, err := parseFlag(cell)
 		r.revoked = r.revoked || !active
@@ -55,11 +59,7 @@ var (
 	}}
 
 	fields = []*field{
-		keyField, hashField, tenantField, activeField,
-		{name: "tier", aliases: "plan tiername planname", read: func(r *row, cell string) error {
-			r.Tier = cell
-			return nil
-		}},
+		keyField, hashField, tenantField, tierField, activeField,
 		{name: "name", aliases: "keyname label description", read: func(r *row, cell string) error {
 			r.Name = cell
 			return nil
@@ -207,17 +207,25 @@ func (l layout) holdsKey(cells []string) bool {
 	return hasKey && hasTenant
 }
 
+func (f *file) isTier(name string) bool {
+	return slices.ContainsFunc(f.tiers, func(tier string) bool { return strings.EqualFold(tier, name) })
+}
+
 // addRow reads trimmed cells. Those missing at the end are empty.
 func (f *file) addRow(line int, columns layout, cells []string, pointDecimals bool) error {
 	r := row{pointDecimals: pointDecimals}
 	for i, c := range columns {
-		cell := ""
+		typed := ""
 		if i < len(cells) {
-			cell = plain(cells[i])
+			typed = cells[i]
 		}
+		cell := plain(typed)
+		saysNothing := cell == "" && typed != ""
 		var err error
 		switch {
-		case cell == "" && c.field == tenantField && i < len(cells) && cells[i] != "":
+		case saysNothing && c.field == tierField && f.isTier(typed):
+			err = errors.New(`this word could mean no tier, or the tier of that name: empty the cell, or write the tier as in ="None"`)
+		case saysNothing && c.field == tenantField:
 			err = errors.New(`a word such as NA or None counts as empty: name the tenant, or put ="NA" in the cell if that is its id`)
 		case cell == "" && c.field != activeField: // an empty "active" could mean either
 		case c.ominous:
@@ -239,6 +247,9 @@ func (f *file) addRow(line int, columns layout, cells []string, pointDecimals bo
 	}
 	if looksRounded(r.Secret) {
 		f.Note("some keys are numbers with only zeros after the 15th digit: check that no spreadsheet rounded them")
+	}
+	if strings.Contains(r.Secret, " ") {
+		f.Note("some keys hold a space: check that they are keys, not remarks, since anyone who guesses the text can use it")
 	}
 	if r.Limit != nil && *r.Limit == 0 {
 		f.Note("some keys have a limit of 0, which refuses every request: for no limit of their own, leave the cell empty")

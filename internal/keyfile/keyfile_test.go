@@ -125,6 +125,8 @@ func TestAFaultNamesItsLineAndCauseButNoKey(t *testing.T) {
 		{"key,tenant\n1.23456789012346E+19,acme\n", "spreadsheet"},
 		{"key;tenant\nK1;1,23E+15\n", "spreadsheet"},
 		{"key,tenant\nsk_live_********p7dc,acme\n", "masked"},
+		{"key,tenant\nsk_live_4eC3...p7dc,acme\n", "masked"},
+		{"key,tenant\nsk_live_[REDACTED],acme\n", "masked"},
 		{"key,tenant\nBearer K1,acme\n", "without the word Bearer"},
 		{"key;tenant;limit\nK1;acme;1,000\n", "thousands or decimals"},
 		{"key,tenant,name\nK1,acme,Caf\xe9\n", "CSV UTF-8"},
@@ -163,6 +165,32 @@ func TestNotesSayWhatWasNotReadAsItStands(t *testing.T) {
 	}
 	if !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestARemarkInPlaceOfAKeyIsPointedOut(t *testing.T) {
+	if notes := read(t, "key,tenant\nsee password manager,acme\n").Notes; len(notes) != 1 || !strings.Contains(notes[0], "not remarks") {
+		t.Errorf("the notes are %q", notes)
+	}
+}
+
+func TestATierThatIsSpeltLikeNothingIsNotTakenForNone(t *testing.T) {
+	p, err := plan.New(plan.Config{Tiers: map[string]plan.Tier{"none": {Limits: []plan.Limit{{}}}}}, func(string) string { return "" })
+	if err != nil {
+		t.Fatal(err)
+	}
+	for cell, want := range map[string]string{"None": "could mean no tier", "none": "tier none", `"=""None"""`: "tier none", "NULL": "tier free"} {
+		in, err := Read(strings.NewReader("key,tenant,tier\n"+secret+",acme,"+cell), p)
+		if err != nil {
+			t.Fatal(err)
+		}
+		got := fmt.Sprint(faultsOf(in))
+		if in.Err() == nil {
+			got = "tier " + in.Tenants[0].Tier
+		}
+		if !strings.Contains(got, want) {
+			t.Errorf("%s: got %s, want %s", cell, got, want)
+		}
 	}
 }
 

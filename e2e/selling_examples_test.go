@@ -108,3 +108,10 @@ func TestTheExamplesLetNoDotSegmentPastTheirRules(t *testing.T) {
 	wantStatus(t, saas.Get("/v1/export/..%2forders", issue(saas, "acme", "", "read")), http.StatusBadRequest)
 	r.wantUpstreamCount(0)
 }
+
+func TestTheSaaSExampleKeepsNoMonthlyCounterForStrangers(t *testing.T) {
+	t.Parallel()
+	res := onEmbedded(t).startExample("saas").Get("/v1/orders", "")
+	refused(t, res, "missing_key")
+	wantHeader(t, res.Header, "RateLimit-Policy", `"ip";q=60;w=60`)
+}

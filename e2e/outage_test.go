@@ -89,6 +89,17 @@ func TestWhereZonesDifferTheStrictestOutageModeWins(t *testing.T) {
 	refused(t, n.Get("/counted", key), "tenant_limit")
 }
 
+func TestAZoneThatIsOffHasNoOutageModeInASecondHandler(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	n := r.start(config{app: "on_outage local", site: "keygate\nkeygate {\nzone auth\n}\nrespond ok"}, "AUTH_RATE_LIMIT_ENABLED=false")
+	key := issue(n, "acme", "")
+
+	r.redis.Kill()
+	testbed.Eventually(t, "the keys to go stale", func() bool { return awaitHealth(t, n, "degraded").KeysAge > 2 })
+	admitted(t, n.Get("/", key))
+}
+
 func TestAFullRedisIsOneOutageAndStillTakesRevocations(t *testing.T) {
 	t.Parallel()
 	r := onRedis(t)

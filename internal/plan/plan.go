@@ -177,11 +177,12 @@ func (p *Plan) zoneIndex(name string) int {
 func (p *Plan) AllZones() Zones { return 1<<len(p.zones) - 1 }
 
 // OnOutage returns the strictest outage mode of the zones. A zone that is
-// turned off has no say; the tiers always have, since keys must still be checked.
+// turned off has no say. The tiers always have, as has manage where it stands in
+// for them, since keys must still be checked.
 func (p *Plan) OnOutage(zones Zones) Outage {
 	strictest := Outage{Mode: Open}
 	for i, z := range p.zones {
-		if zones&(1<<i) != 0 && (z.enabled || z.name == tierZone || zones == 1<<i) && z.onOutage.Patience() < strictest.Patience() {
+		if zones&(1<<i) != 0 && (z.enabled || z.name == tierZone || zones == ManageZone) && z.onOutage.Patience() < strictest.Patience() {
 			strictest = z.onOutage
 		}
 	}

@@ -21,7 +21,7 @@ func (p *Plan) check() error {
 	if err := CheckDefaultWindow(p.zones[0].window); err != nil {
 		return err
 	}
-	if len(p.zones) > mostZones {
+	if len(p.zones[1:]) > mostZones { // the first is the tiers
 		return fmt.Errorf("there can be at most %d zones", mostZones)
 	}
 	seen := new(countdowns)

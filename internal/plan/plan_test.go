@@ -236,6 +236,18 @@ func TestTheStrictestOutageModeWins(t *testing.T) {
 	}
 }
 
+func TestAConfigHoldsSixtyZones(t *testing.T) {
+	zones := map[string]Zone{"auth": {Limits: []Limit{{Count: 1}}}, "manage": {Limits: []Limit{{Count: 1}}}}
+	for len(zones) < 60 {
+		zones[fmt.Sprint("z", len(zones))] = zones["auth"]
+	}
+	mustPlan(t, Config{Zones: zones})
+	zones["more"] = zones["auth"]
+	if _, err := New(Config{Zones: zones}, environment()); err == nil {
+		t.Error("61 zones were accepted")
+	}
+}
+
 func TestScopes(t *testing.T) {
 	p := mustPlan(t, Config{ScopeGroups: map[string][]string{"staff": {"reader", "staff"}, "reader": {"orders:read"}, "wide": {"*"}}})
 	for _, c := range []struct {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
@@ -12,7 +13,7 @@ import (
 	"go.uber.org/zap/zapcore"
 )
 
-// checkServer refuses a server that would let clients forge their address, or log their keys.
+// checkServer refuses a server that would let clients forge their address, or drop or log their keys.
 func (h *Handler) checkServer(ctx caddy.Context) error {
 	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	if server == nil {
@@ -21,6 +22,11 @@ func (h *Handler) checkServer(ctx caddy.Context) error {
 	if trustsProxies(server) && server.TrustedProxiesStrict == 0 {
 		return errors.New("behind trusted_proxies the client's address is the leftmost X-Forwarded-For entry, " +
 			"which any client can forge: add the line `trusted_proxies_strict` to the `servers` block")
+	}
+	for _, field := range h.KeyHeaders {
+		if err := checkArrives(server, field); err != nil {
+			return err
+		}
 	}
 	if h.AllowKeyInLogs {
 		return nil
@@ -46,6 +52,33 @@ func (h *Handler) checkServer(ctx caddy.Context) error {
 func trustsProxies(server *caddyhttp.Server) bool {
 	source := reflect.ValueOf(server).Elem().FieldByName("trustedProxies")
 	return server.TrustedProxiesUnix || server.TrustedProxiesRaw != nil || source.IsValid() && !source.IsZero()
+}
+
+// checkArrives refuses a key header that Caddy drops before any handler runs: one with
+// _ or . that the server does not expect, or the dashed spelling of one that it does.
+func checkArrives(server *caddyhttp.Server, field string) error {
+	names := func(entry string) bool {
+		prefix, wildcard := strings.CutSuffix(strings.ToLower(entry), "*")
+		return strings.EqualFold(field, entry) || wildcard && strings.HasPrefix(strings.ToLower(field), prefix)
+	}
+	for _, kind := range []struct {
+		separator, option string
+		expected          []string
+	}{
+		{"_", "expected_underscore_headers", server.ExpectedUnderscoreHeaders},
+		{".", "expected_dot_headers", server.ExpectedDotHeaders},
+	} {
+		if strings.Contains(field, kind.separator) && !slices.ContainsFunc(slices.Concat(server.ExpectedUnderscoreHeaders, server.ExpectedDotHeaders), names) {
+			return fmt.Errorf("no key would arrive in %s, since Caddy drops headers with %q in their name: "+
+				"use dashes, or add the line `%s %[1]s` to the `servers` block", field, kind.separator, kind.option)
+		}
+		for _, entry := range kind.expected {
+			if !strings.ContainsAny(field, "_.") && names(strings.ReplaceAll(entry, kind.separator, "-")) {
+				return fmt.Errorf("no key would arrive in %s, since `%s %s` makes Caddy drop it: keep one spelling", field, kind.option, entry)
+			}
+		}
+	}
+	return nil
 }
 
 // wouldLog reports whether any log would print a request header. Caddy copies a

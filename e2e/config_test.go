@@ -97,3 +97,23 @@ func TestTheJSONFormBehavesAsTheCaddyfileDoes(t *testing.T) {
 		admitted(t, node.Get("/public", ""))
 	})
 }
+
+func TestAKeyHeaderThatCaddyWouldDropIsRefused(t *testing.T) {
+	t.Parallel()
+	reading := func(fields, server string) config {
+		return config{global: "servers {\n" + server + "\n}", handler: "allow_key_in_logs\nkey_header " + fields}
+	}
+	for fix, c := range map[string]config{
+		"`expected_underscore_headers Api_key`": reading("api_key", "expected_underscore_headers other_*"),
+		"`expected_dot_headers Api.key`":        reading("api.key", "protocols h1"),
+		"Api-Key":                               reading("api_key api-key", "expected_underscore_headers api_key"),
+	} {
+		mentions(t, fails(t, onEmbedded(t).reserve(c), "validate"), fix)
+	}
+
+	node := onEmbedded(t).start(reading("api_key my.key X-Token", "expected_underscore_headers API_KEY\nexpected_dot_headers my.*"))
+	key := issue(node, "acme", "")
+	for _, field := range []string{"api_key", "my.key", "X-Token"} {
+		admitted(t, node.Get("/", "", field+": "+key))
+	}
+}

@@ -56,6 +56,33 @@ func TestForgedIdentityHeadersNeverReachTheUpstream(t *testing.T) {
 	wantIdentity(t, upstreamSaw(t, node.Get("/api/orders", key.Secret, forged...)), key)
 }
 
+func TestABlockWithNoHandlerStripsForgedIdentityHeadersAsTheDocsSay(t *testing.T) {
+	t.Parallel()
+	node := onEmbedded(t).start(config{site: `handle /api/* {
+			keygate
+			reverse_proxy {$UPSTREAM}
+		}
+		handle {
+			request_header -X-Keygate-*
+			reverse_proxy {$UPSTREAM}
+		}`})
+	res := node.Get("/home", "", "x-keygate-tenant: forged", "X_Keygate_Tier: forged")
+	admitted(t, res)
+	omits(t, "the request", res.Body, "forged")
+}
+
+func TestASecondHandlerCanMatchOnTheCaller(t *testing.T) {
+	t.Parallel()
+	node := onEmbedded(t).start(config{site: `@free vars {http.keygate.tier} free
+		keygate
+		keygate {
+			scope @free trial
+		}
+		respond ok`})
+	refused(t, node.Get("/", issue(node, "acme", "free")), "insufficient_scope")
+	admitted(t, node.Get("/", issue(node, "globex", "pro")))
+}
+
 func TestPlaceholdersAndTheAccessLogNameTheCaller(t *testing.T) {
 	t.Parallel()
 	node := onEmbedded(t).start(config{site: `log

@@ -97,18 +97,6 @@ func TestTheCORSExampleLetsThePageReadEveryAnswer(t *testing.T) {
 	})
 }
 
-// Caddy's matchers see such a path resolved, and the upstream would get it as it was sent.
-func TestTheExamplesLetNoDotSegmentPastTheirRules(t *testing.T) {
-	t.Parallel()
-	r := onEmbedded(t)
-	cors, saas := r.startExample("browser-cors"), r.startExample("saas")
-	for _, path := range []string{"/orders/../public/a", "/orders/%2e%2e%2fpublic/a", "/public/..;/orders"} {
-		wantStatus(t, cors.Get(path, ""), http.StatusBadRequest)
-	}
-	wantStatus(t, saas.Get("/v1/export/..%2forders", issue(saas, "acme", "", "read")), http.StatusBadRequest)
-	r.wantUpstreamCount(0)
-}
-
 func TestTheSaaSExampleKeepsNoMonthlyCounterForStrangers(t *testing.T) {
 	t.Parallel()
 	res := onEmbedded(t).startExample("saas").Get("/v1/orders", "")

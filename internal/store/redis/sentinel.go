@@ -109,7 +109,8 @@ func (g *sentinels) vouchFor(ctx context.Context, addr string) error {
 	if err != nil {
 		return err
 	}
-	if newest(opinions).master != addr || slices.ContainsFunc(opinions, func(o opinion) bool { return o.replacing == addr }) {
+	known := g.last.Load().after(newest(opinions), time.Now())
+	if known.master != addr || slices.ContainsFunc(opinions, func(o opinion) bool { return o.replacing == addr }) {
 		return errors.New("the Sentinels are replacing the master")
 	}
 	return nil

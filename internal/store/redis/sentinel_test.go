@@ -1,8 +1,11 @@
 package redis
 
 import (
+	"strconv"
 	"testing"
 	"time"
+
+	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/caddy-keygate/keygate/internal/store"
 	"github.com/caddy-keygate/keygate/internal/testbed"
@@ -27,5 +30,18 @@ func TestANewMasterConfirmsNothingUntilAllNodesCanHaveFoundIt(t *testing.T) {
 	testbed.Eventually(t, "a confirmation", func() bool { return s.Confirm(t.Context(), c.To) == nil })
 	if waited := time.Since(switched); waited < spreadTime {
 		t.Fatalf("a change was confirmed after %v", waited)
+	}
+}
+
+func TestALaggingSentinelCannotVouchForTheOldMaster(t *testing.T) {
+	port := testbed.FreePort(t)
+	old, laggard := "127.0.0.1:"+strconv.Itoa(port), testbed.StartLoneSentinel(t, port)
+	group := &sentinels{name: testbed.SentinelMasterName, clients: []*goredis.Client{laggard.Client()}}
+	if err := group.vouchFor(t.Context(), old); err != nil {
+		t.Fatal(err)
+	}
+	group.last.Store(&reign{master: "new:6379", epoch: 1, heard: time.Now()})
+	if group.vouchFor(t.Context(), old) == nil {
+		t.Fatal("a change was confirmed on a master that the node knows to be replaced")
 	}
 }

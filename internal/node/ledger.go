@@ -64,11 +64,26 @@ func (l *ledger) Add(ctx context.Context, sheet store.Sheet) (err error) {
 }
 
 // Scan implements store.Tallies.
-func (l *ledger) Scan(ctx context.Context, tables []string, prefix string, visit func(int, string, int64)) error {
-	return l.open()[0].Scan(ctx, tables, prefix, visit)
+func (l *ledger) Scan(ctx context.Context, tables []string, prefix string, visit func(int, string, int64)) (err error) {
+	begun := false // after which another try would count fields twice
+	for _, s := range l.open() {
+		err = s.Scan(ctx, tables, prefix, func(table int, field string, n int64) {
+			begun = true
+			visit(table, field, n)
+		})
+		if err == nil || begun {
+			break
+		}
+	}
+	return err
 }
 
 // Get implements store.Tallies.
-func (l *ledger) Get(ctx context.Context, table string, fields []string) ([]int64, error) {
-	return l.open()[0].Get(ctx, table, fields)
+func (l *ledger) Get(ctx context.Context, table string, fields []string) (values []int64, err error) {
+	for _, s := range l.open() {
+		if values, err = s.Get(ctx, table, fields); err == nil {
+			break
+		}
+	}
+	return values, err
 }

@@ -1,8 +1,10 @@
 package node
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -98,34 +100,51 @@ func (n *Node) keysOutage(now time.Time, cause error) *meter.Outage {
 // One that is nearly full, or barely in time, fails and recovers many times a second.
 const calmEnough = time.Second
 
-// trackOutage logs and announces the start and the end of an outage, once each.
+// Herald logs and announces the start and the end of an outage, once each. The
+// nodes of a process share one, since an outage can outlast any of them.
+type Herald struct {
+	// Sidelined reports whether another node is in force, so that this one's trouble is no news. It may be nil.
+	Sidelined func(*Node) bool
+
+	mu sync.Mutex
+	// outage is the one that was last logged, until its end is, and store is where it was.
+	outage    *meter.Outage
+	store     string
+	calmSince time.Time
+}
+
 func (n *Node) trackOutage() {
 	n.mu.Lock()
-	was, is := n.outage, n.Outage()
-	// Lost data needs the operator, so it is news even in the middle of an outage.
-	lost := was != nil && is != nil && errors.Is(is, registry.ErrLost) && !errors.Is(was, registry.ErrLost)
-	if is != nil {
-		n.calmSince = time.Time{}
-	} else if n.calmSince.IsZero() {
-		n.calmSince = time.Now()
+	defer n.mu.Unlock()
+	if h := n.config.Herald; h.Sidelined == nil || !h.Sidelined(n) {
+		h.note(n, n.Outage())
 	}
-	calmSince := n.calmSince
-	changed := lost || was == nil && is != nil || was != nil && is == nil && time.Since(calmSince) >= calmEnough
-	if changed {
-		n.outage = is
-	}
-	n.mu.Unlock()
+}
 
+func (h *Herald) note(n *Node, is *meter.Outage) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	name := n.config.Name
+	if is != nil {
+		h.calmSince = time.Time{}
+	} else if h.calmSince.IsZero() {
+		h.calmSince = time.Now()
+	}
+	if h.outage != nil && (h.store != name || is == nil && time.Since(h.calmSince) >= calmEnough) {
+		lasted := cmp.Or(h.calmSince, time.Now()).Sub(h.outage.Since).Round(time.Millisecond).String()
+		n.Log().Info("outage ended", zap.String("store", h.store), zap.String("lasted", lasted))
+		n.Emit("keygate_outage_ended", map[string]string{"store": h.store, "lasted": lasted})
+		h.outage = nil
+	}
 	switch {
-	case lost:
-		n.Log().Error("the store is back without its data", zap.String("store", name), zap.String("cause", n.cause(is)))
-	case changed && is != nil:
+	case is == nil:
+	case h.outage == nil:
+		h.outage, h.store = is, name
 		n.Log().Error("outage started", zap.String("store", name), zap.String("cause", n.cause(is)))
 		n.Emit("keygate_outage_started", map[string]string{"store": name, "cause": n.cause(is)})
-	case changed:
-		lasted := calmSince.Sub(was.Since).Round(time.Millisecond).String()
-		n.Log().Info("outage ended", zap.String("store", name), zap.String("lasted", lasted))
-		n.Emit("keygate_outage_ended", map[string]string{"store": name, "lasted": lasted})
+	case errors.Is(is, registry.ErrLost) && !errors.Is(h.outage, registry.ErrLost):
+		// Lost data needs the operator, so it is news even in the middle of an outage.
+		h.outage = is
+		n.Log().Error("the store is back without its data", zap.String("store", name), zap.String("cause", n.cause(is)))
 	}
 }

@@ -3,6 +3,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -38,6 +39,8 @@ type Config struct {
 	Observe func(time.Duration)
 	// Advise returns what to add to the text of an error of the store. It may be nil.
 	Advise func(error) string
+	// Herald announces outages. It may be nil.
+	Herald *Herald
 	// NoLeases is for measuring what leases are worth.
 	NoLeases bool
 }
@@ -61,12 +64,9 @@ type Node struct {
 	settings atomic.Pointer[Settings]
 	// probedAt is the second in which Health last tried a write.
 	probedAt atomic.Int64
-	// mu guards attached, outage and calmSince.
+	// mu guards attached, and keeps reports of outages in order.
 	mu       sync.Mutex
 	attached []*Settings
-	// outage is the one that was last logged, until its end is.
-	outage    *meter.Outage
-	calmSince time.Time
 
 	stop  context.CancelFunc
 	close sync.Once
@@ -74,8 +74,9 @@ type Node struct {
 
 // Open starts a node, which then owns the store. The caller attaches next.
 // before is a running node on the same data, or nil. The new one carries on its
-// keys, which in an outage may be the only copy, that outage, and its usage.
+// keys, which in an outage may be the only copy, and its usage.
 func Open(config Config, settings *Settings, before *Node) *Node {
+	config.Herald = cmp.Or(config.Herald, new(Herald))
 	n := &Node{
 		config: config, ledger: new(ledger), strayTiers: xsync.NewMap[string, struct{}](),
 		holders: newAccountCache[registry.Hash](mostAccounts), identities: newAccountCache[string](mostAccounts),
@@ -90,9 +91,6 @@ func Open(config Config, settings *Settings, before *Node) *Node {
 		if before.Registry.Loaded() {
 			inherited = before.Registry.Index()
 		}
-		before.mu.Lock()
-		n.outage = before.outage
-		before.mu.Unlock()
 	}
 
 	n.mu.Lock() // the parts report back at once, and must find the node whole

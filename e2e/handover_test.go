@@ -1,0 +1,55 @@
+package e2e
+
+import (
+	"net/http"
+	"sync"
+	"testing"
+
+	"github.com/caddy-keygate/keygate/internal/testbed"
+)
+
+// holdRequests makes the upstream slow. hold returns once a request has reached it, and finish once that is answered.
+func holdRequests(t *testing.T, r *rig) (hold func(node *testbed.Caddy, key string) (finish func())) {
+	arrived := make(chan chan struct{})
+	r.upstream = testbed.StartUpstreamFunc(t, func(http.ResponseWriter, *http.Request) {
+		release := make(chan struct{})
+		arrived <- release
+		<-release
+	})
+	return func(node *testbed.Caddy, key string) func() {
+		var client sync.WaitGroup
+		client.Go(func() { _, _ = node.Do(node.Request("GET", "/", key)) })
+		release := <-arrived
+		finish := sync.OnceFunc(func() { close(release); client.Wait() })
+		t.Cleanup(finish)
+		return finish
+	}
+}
+
+func TestAReloadToAnotherStoreEndsTheOutage(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	node := r.start(config{global: logEvents})
+	events := func() []string { return emitted([]*testbed.Caddy{node}, "keygate_outage", "store") }
+	store := awaitHealth(t, node, "ok").Store
+	r.redis.Kill()
+	awaitEvents(t, events, "keygate_outage_started "+store)
+	node.Reload(r.caddyfile(config{global: logEvents, store: patientRedis(testbed.StartRedis(t).URL())}))
+	awaitEvents(t, events, "keygate_outage_started "+store, "keygate_outage_ended "+store)
+}
+
+func TestAReplacedConnectionThatFailsIsNoOutage(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	hold := holdRequests(t, r)
+	changePassword(t, r, "old")
+	node := r.start(withPassword(r, "old"))
+	hold(node, issue(node, "acme", ""))
+	node.Reload(r.caddyfile(config{}))
+	changePassword(t, r, "new")
+	testbed.Eventually(t, "the old password to be refused for a while", func() bool {
+		refusals := r.redis.Client().ACLLog(t.Context(), 1).Val()
+		return len(refusals) > 0 && refusals[0].Count > 20
+	})
+	omits(t, "the log", node.Log(), "outage started")
+}

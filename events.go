@@ -11,13 +11,16 @@ import (
 
 const mostQueuedEvents = 1024
 
+// queuedEvents is shared by all configs, so that the running one also delivers
+// the events of one that was rejected, or whose requests have outlived it.
+var queuedEvents = make(chan event, mostQueuedEvents)
+
 // eventQueue passes events on to Caddy, which runs their handlers on the
 // caller's goroutine. A slow handler must not hold up the keys or a request.
 type eventQueue struct {
-	ctx    caddy.Context
-	app    *caddyevents.App
-	log    *zap.Logger
-	events chan event
+	ctx caddy.Context
+	app *caddyevents.App
+	log *zap.Logger
 }
 
 type event struct {
@@ -30,12 +33,12 @@ func newEventQueue(ctx caddy.Context) (*eventQueue, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &eventQueue{ctx, app.(*caddyevents.App), ctx.Logger(), make(chan event, mostQueuedEvents)}, nil
+	return &eventQueue{ctx, app.(*caddyevents.App), ctx.Logger()}, nil
 }
 
 func (q *eventQueue) add(name string, data map[string]string) {
 	select {
-	case q.events <- event{name, data}:
+	case queuedEvents <- event{name, data}:
 	default:
 		q.log.Warn("event handlers are too far behind, so an event was dropped", zap.String("event", name))
 	}
@@ -49,9 +52,10 @@ func (q *eventQueue) deliver(active func() bool) {
 			return
 		}
 	}
-	for q.ctx.Err() == nil || len(q.events) > 0 {
+	// What is left at the end is for the next config, if there is one.
+	for q.ctx.Err() == nil || len(queuedEvents) > 0 && activeApp() == nil {
 		select {
-		case e := <-q.events:
+		case e := <-queuedEvents:
 			fields := make(map[string]any, len(e.data))
 			for name, value := range e.data {
 				fields[name] = value

@@ -53,3 +53,20 @@ func TestAReplacedConnectionThatFailsIsNoOutage(t *testing.T) {
 	})
 	omits(t, "the log", node.Log(), "outage started")
 }
+
+func TestARequestThatOutlivesItsConfigStillAnnouncesAQuota(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	hold := holdRequests(t, r)
+	changePassword(t, r, "old")
+	cfg := withPassword(r, "old")
+	cfg.app, cfg.handler = tier("plan", "1 day"), "refund 5xx"
+	node := r.start(cfg)
+	hold(node, issue(node, "bystander", ""))
+	finish := hold(node, issue(node, "acme", "plan"))
+	cfg.store = ""
+	node.Reload(r.caddyfile(cfg))
+	finish()
+	awaitEvents(t, func() []string { return emitted([]*testbed.Caddy{node}, "keygate_quota") },
+		"keygate_quota_warning", "keygate_quota_exhausted")
+}

@@ -70,3 +70,24 @@ func TestARequestThatOutlivesItsConfigStillAnnouncesAQuota(t *testing.T) {
 	awaitEvents(t, func() []string { return emitted([]*testbed.Caddy{node}, "keygate_quota") },
 		"keygate_quota_warning", "keygate_quota_exhausted")
 }
+
+func TestANewPasswordGivesLocalNoNewBudgetOrTime(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	changePassword(t, r, "old")
+	cfg := func(password, patience string) config {
+		c := withPassword(r, password)
+		c.app = "on_outage local " + patience + "\n" + tier("free", "2 1h")
+		return c
+	}
+	node := r.start(cfg("old", "1h"))
+	key := issue(node, "acme", "")
+	changePassword(t, r, "new")
+	admittedWith(t, node.Get("/", key), 2, 1)
+	node.Reload(r.caddyfile(cfg("mistyped", "1h")))
+	admittedWith(t, node.Get("/", key), 2, 0)
+
+	testbed.Eventually(t, "the keys to age", func() bool { return awaitHealth(t, node, "degraded").KeysAge > 3 })
+	node.Reload(r.caddyfile(cfg("wrong", "3s")))
+	refused(t, node.Get("/", key), "service_unavailable")
+}

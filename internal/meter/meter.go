@@ -29,6 +29,8 @@ type Options struct {
 	Observe func(time.Duration)
 	// NoLeases sends every admission to the store, to measure what leases are worth.
 	NoLeases bool
+	// Before is an earlier meter on the same counters, whose local counts carry on. It may be nil.
+	Before *Meter
 }
 
 // Meter is one node's way to the counters. It is safe for concurrent use.
@@ -63,8 +65,12 @@ type directCounters interface {
 
 // New returns a meter on the given counters.
 func New(counters store.Counters, options Options) *Meter {
+	local := memory.New(time.Now)
+	if options.Before != nil {
+		local, options.Before = options.Before.local, nil // or it would stay in memory for good
+	}
 	m := &Meter{
-		store: counters, local: memory.New(time.Now), options: options, started: time.Now(),
+		store: counters, local: local, options: options, started: time.Now(),
 		groups: map[string]*group{}, shards: xsync.NewMap[string, *shard](),
 	}
 	m.unnamed = &shard{meter: m}

@@ -74,7 +74,7 @@ type Node struct {
 
 // Open starts a node, which then owns the store. The caller attaches next.
 // before is a running node on the same data, or nil. The new one carries on its
-// keys, which in an outage may be the only copy, and its usage.
+// keys, which in an outage may be the only copy, its usage and its local counts.
 func Open(config Config, settings *Settings, before *Node) *Node {
 	config.Herald = cmp.Or(config.Herald, new(Herald))
 	n := &Node{
@@ -85,19 +85,20 @@ func Open(config Config, settings *Settings, before *Node) *Node {
 	n.settings.Store(settings)
 	timeout := func() time.Duration { return n.settings.Load().Timeout }
 
-	var inherited *registry.Index
+	counting := meter.Options{Timeout: timeout, Changed: n.trackOutage, Observe: config.Observe, NoLeases: config.NoLeases}
+	keys := registry.Options{Timeout: timeout, Log: n.Log, Checked: n.trackOutage}
 	if before != nil {
-		n.ledger = before.ledger
+		n.ledger, counting.Before, keys.InheritedAge = before.ledger, before.Meter, before.Registry.Age(time.Now())
 		if before.Registry.Loaded() {
-			inherited = before.Registry.Index()
+			keys.Inherited = before.Registry.Index()
 		}
 	}
 
 	n.mu.Lock() // the parts report back at once, and must find the node whole
 	defer n.mu.Unlock()
-	n.Meter = meter.New(config.Store, meter.Options{Timeout: timeout, Changed: n.trackOutage, Observe: config.Observe, NoLeases: config.NoLeases})
+	n.Meter = meter.New(config.Store, counting)
 	n.Usage = n.ledger.join(config.Store)
-	n.Registry = registry.Open(config.Store, registry.Options{Timeout: timeout, Log: n.Log, Checked: n.trackOutage, Inherited: inherited})
+	n.Registry = registry.Open(config.Store, keys)
 
 	ctx, stop := context.WithCancel(context.Background())
 	n.stop = stop

@@ -45,6 +45,8 @@ type Options struct {
 	Checked func()
 	// Inherited is the copy of an earlier connection to the same store, or nil.
 	Inherited *Index
+	// InheritedAge is how long ago that connection last had its copy confirmed.
+	InheritedAge time.Duration
 }
 
 // Registry is safe for concurrent use.
@@ -90,7 +92,7 @@ func Open(records store.Records, options Options) *Registry {
 	r.repairs.wake, r.repairs.turn = make(chan struct{}, 1), make(chan struct{}, 1)
 	r.serving.Store(cmp.Or(options.Inherited, newIndex(0)))
 	r.nextLook.Store(new(make(chan struct{})))
-	r.confirmedAt.Store(int64(-staleAfter))
+	r.confirmedAt.Store(int64(-max(options.InheritedAge, staleAfter)))
 
 	r.loaded.Store(options.Inherited != nil)
 	r.options.Inherited = nil // or it would stay in memory for good

@@ -151,12 +151,6 @@ func (r *Redis) resolve(log *zap.Logger) (config redis.Config, err error) {
 // noLeases is set by the linker, in the build with which the benchmark measures what leases are worth.
 var noLeases string
 
-// herald speaks for the running config's node. Others linger for their last requests, or belong to a config that may be rejected.
-var herald = &node.Herald{Sidelined: func(n *node.Node) bool {
-	app := activeApp()
-	return app != nil && app.node.Load() != n
-}}
-
 func (id storeID) open(settings *node.Settings, before *node.Node) (_ caddy.Destructor, err error) {
 	config := node.Config{
 		Name: id.String(), Sharded: id.redis.Mode == redis.Cluster,

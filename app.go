@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"regexp"
 	"slices"
@@ -17,6 +18,7 @@ import (
 	"github.com/caddy-keygate/keygate/internal/api"
 	"github.com/caddy-keygate/keygate/internal/node"
 	"github.com/caddy-keygate/keygate/internal/plan"
+	"github.com/caddy-keygate/keygate/internal/store/redis"
 )
 
 // App holds what all keygate handlers share: the store, the tiers and the zones.
@@ -124,7 +126,11 @@ func (a *App) Start() error {
 	n := pooled.(*node.Node)
 	if before != nil && !shared {
 		// Until the keys are confirmed, requests are better served by the old config, or late, than refused.
-		_, _ = n.Registry.Current() // an outage is logged as any other
+		// A Redis that is down stops no reload, but a mistyped password must not end a node's service.
+		if _, err := n.Registry.Current(); redis.DeniesAccess(err) && before.node.Load().Outage() == nil {
+			refusal := fmt.Errorf("%s refuses this config's credentials, so the running config stays: %w%s", a.store, err, redis.Advise(err))
+			return errors.Join(refusal, nodes.release(a.store))
+		}
 	}
 	a.detach = n.Attach(settings)
 	a.node.Store(n)

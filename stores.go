@@ -125,7 +125,7 @@ func (r *Redis) resolve(log *zap.Logger) (config redis.Config, err error) {
 	if r.URL == "" {
 		source, config.URL = "REDIS_URL", cmp.Or(os.Getenv("REDIS_URL"), "redis://localhost:6379")
 	} else if config.URL, err = expand(r.URL); err != nil {
-		return config, fmt.Errorf("the Redis URL: %w", err)
+		return config, fmt.Errorf("the Redis URL: %w: the process that serves reads it, so check its environment, or that it can read the file", err)
 	}
 	if u, err := url.Parse(r.URL); err == nil && config.URL == r.URL {
 		if _, has := u.User.Password(); has || u.Query().Has("password") {

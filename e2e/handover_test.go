@@ -91,3 +91,25 @@ func TestANewPasswordGivesLocalNoNewBudgetOrTime(t *testing.T) {
 	node.Reload(r.caddyfile(cfg("wrong", "3s")))
 	refused(t, node.Get("/", key), "service_unavailable")
 }
+
+func TestAWorkingNodeRefusesAReloadWithAMistypedPassword(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	changePassword(t, r, "right")
+	node := r.start(withPassword(r, "right"))
+	key := issue(node, "acme", "")
+	admittedWith(t, node.Get("/", key), 100, 99)
+
+	err := node.TryReload(r.caddyfile(withPassword(r, "mistyped")))
+	if err == nil {
+		t.Fatal("the reload was accepted")
+	}
+	mentions(t, err.Error(), "WRONGPASS", "the running config stays")
+	omits(t, "the error", err.Error(), "mistyped")
+	admittedWith(t, node.Get("/", key), 100, 98)
+	omits(t, "the log", node.Log(), "outage started")
+
+	grant(t, r.redis, ">mistyped")
+	node.Reload(r.caddyfile(withPassword(r, "mistyped")))
+	admittedWith(t, node.Get("/", key), 100, 97)
+}

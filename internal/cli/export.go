@@ -26,7 +26,12 @@ any store. It holds hashes, never raw keys. An export that is cut off ends with
 exit code 6, and leaves the --output file as it was.`,
 		Example: `  caddy keygate export --output backup.jsonl
   caddy keygate export | caddy keygate import - --address localhost:2020`,
-		Args: noArgs,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) > 0 {
+				return misuse("name the file with --output")
+			}
+			return nil
+		},
 	}
 	output := cmd.Flags().StringP("output", "o", "-", "the `file` to replace, readable by its owner alone; - is standard output")
 	cmd.RunE = func(*cobra.Command, []string) error {

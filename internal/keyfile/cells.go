@@ -114,7 +114,7 @@ func parseStatus(cell string) (bool, error) {
 	switch strings.ToLower(cell) {
 	case "active", "enabled", "valid", "live", "ok":
 		return false, nil
-	case "revoked", "disabled", "inactive", "deactivated", "deleted", "blocked", "expired":
+	case "revoked", "disabled", "inactive", "deactivated", "deleted", "blocked", "expired", "cancelled", "canceled":
 		return true, nil
 	}
 	return false, errors.New("give active or revoked, or remove the column if it is not about the key")

@@ -147,7 +147,7 @@ func TestAFaultNamesItsLineAndCauseButNoKey(t *testing.T) {
 func TestEveryWayOfSayingThatAKeyIsOffRevokesIt(t *testing.T) {
 	for _, c := range [][3]string{
 		{"revoked", "TRUE", "false"}, {"Is Active", "0", "1"}, {"enabled", "no", "yes"}, {"disabled", "t", ""},
-		{"status", "Disabled", "active"}, {"deleted_at", "2024-01-31", `\N`}, {"revoked,deleted", "no,yes", "no,no"},
+		{"status", "Disabled", "active"}, {"state", "Canceled", "ok"}, {"deleted_at", "2024-01-31", `\N`}, {"revoked,deleted", "no,yes", "no,no"},
 	} {
 		keys := keysOf(t, fmt.Sprintf("key,tenant,%s\nK1,acme,%s\nK2,acme,%s\n", c[0], c[1], c[2]))
 		if keys[0].RevokedAt == 0 || keys[1].RevokedAt != 0 {

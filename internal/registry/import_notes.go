@@ -16,7 +16,7 @@ import (
 
 // notes says what the counts do not.
 func (im *Import) notes(renamed int) []string {
-	var differing, ended, expired, stray, admins int
+	var differing, ended, expired, stray, admins, apart int
 	for _, k := range im.file.Keys {
 		stored := im.index.Find(k.Hash)
 		switch {
@@ -34,6 +34,8 @@ func (im *Import) notes(renamed int) []string {
 			admins++
 		case k.Tier != "" && im.file.plan.Tier(k.Tier) != k.Tier:
 			stray++
+		case im.file.listed && k.Tier != "" && k.Tier != cmp.Or(im.index.Tenant(k.Tenant), im.file.tenants[k.Tenant]).Tier:
+			apart++
 		}
 	}
 	left, undone := im.lostRecords()
@@ -52,6 +54,7 @@ func (im *Import) notes(renamed int) []string {
 	note(expired, "new key", "the expiry of %s has already passed")
 	note(admins, "new key", "the scope "+plan.AdminScope+" gives %s all the operator's power")
 	note(stray, "new key", "the tier of %s is not in the config, and counts as "+plan.FreeTier+" until it is")
+	note(apart, "new key", "the tier of %s is not the tenant's: each key has its own tier's limits, and 'tenants set --tier' moves them all")
 	note(renamed, "key", "gave %s a new id, because a stored key has the one in the backup")
 	note(left, "working key", "the store lost its data, and the file lacks %s that this node held: the node writes them back afterwards")
 	note(undone, "record", "the store lost its data, and the file's settings replace those that this node held for %s: an export from this node, imported in the file's place, keeps them")

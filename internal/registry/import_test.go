@@ -285,3 +285,13 @@ func TestAnImportAfterALossSaysThatItUndoesLaterChanges(t *testing.T) {
 		t.Errorf("the notes are %q", notes)
 	}
 }
+
+func TestAnImportPointsOutAKeyOnAnotherTierThanItsTenant(t *testing.T) {
+	node := follow(t, testbed.StartRedis(t).URL())
+	node.create("acme")
+	same, other := listedRow(0, "acme", 0), listedRow(1, "acme", 0)
+	same.Tier, other.Tier = "free", "pro"
+	if notes := node.imports(node.list(same, other), ImportResult{Created: 2}); !strings.Contains(notes, "the tier of 1 new key is not the tenant's") {
+		t.Errorf("the notes are %q", notes)
+	}
+}

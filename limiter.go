@@ -189,11 +189,20 @@ func (h *Handler) send(w http.ResponseWriter, refusal *problem.Problem) error {
 	return nil
 }
 
+// allCharges includes, in an error route, those of the main route that stand.
+func (p *passage) allCharges() []charge {
+	if p.billed() {
+		return slices.Concat(p.failed.charges, p.charges)
+	}
+	return p.charges
+}
+
 // tightest returns the enforced limit with the least left, or nil. Of two it is
 // the one that resets later, so that a client who waits until then gets in.
 func (p *passage) tightest() (limit *node.Limit, status meter.Status) {
-	for i := range p.charges {
-		c := &p.charges[i]
+	charges := p.allCharges()
+	for i := range charges {
+		c := &charges[i]
 		for j, s := range c.Limits {
 			s.Remaining = max(s.Remaining, 0)
 			tighter := limit == nil || s.Remaining < status.Remaining || s.Remaining == status.Remaining && s.ResetAt > status.ResetAt
@@ -232,7 +241,7 @@ func (p *passage) setLimitHeaders(header http.Header) {
 
 func (p *passage) setIETFHeaders(header http.Header) {
 	var policies, states []string
-	for _, c := range p.charges {
+	for _, c := range p.allCharges() {
 		for i, s := range c.Limits {
 			l := c.account.Limits[i]
 			if l.Shadow {

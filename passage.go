@@ -47,6 +47,8 @@ type passage struct {
 	degraded, bookedWouldRefuse bool
 	// The response has started, its cost is settled, and the handlers have ended.
 	started, settled, ended bool
+	// resumed leaves the placeholders to the passage of an error route.
+	resumed bool
 	// failed is, in an error route, the passage that has already counted the request as admitted.
 	failed *passage
 
@@ -89,6 +91,7 @@ func (a *App) beginPassage(w http.ResponseWriter, r *http.Request, cost int64, f
 // resume takes over the caller of a passage that was admitted, and then failed. If
 // that one's charge went back, this one makes its own. Otherwise the bill is final.
 func (p *passage) resume(failed *passage) {
+	failed.resumed = true
 	if p.failed, p.account, p.wishes = failed, failed.account, failed.wishes; p.billed() {
 		p.cost, p.paid = failed.cost, failed.paid
 	}
@@ -178,7 +181,7 @@ func (*passage) String() string { return "" }
 
 // placeholder implements caddy.ReplacerFunc.
 func (p *passage) placeholder(name string) (any, bool) {
-	if p.account == nil {
+	if p.account == nil || p.resumed {
 		return nil, false
 	}
 	switch name {

@@ -26,6 +26,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	first := p == nil || p.ended // error routes run after the passage has ended
 	if first {
 		stripIdentity(r.Header)
+		stripTrailers(r, isIdentityHeader)
 	}
 	var route route
 	if err := h.route(r, &route); err != nil {

@@ -38,6 +38,9 @@ func (p *passage) watchFor(h *Handler, r *http.Request) {
 	if h.CostHeader != "" {
 		// An upstream that echoes its request must not let the client name the price.
 		delete(r.Header, h.CostHeader)
+		if len(r.Trailer) > 0 {
+			stripTrailers(r, func(field string) bool { return field == h.CostHeader })
+		}
 	}
 }
 

@@ -25,6 +25,7 @@ var notRunning = problem.New(http.StatusServiceUnavailable, problem.ServiceUnava
 type passage struct {
 	caddyhttp.ResponseWriterWrapper
 	wishes *wishes
+	upload upload
 
 	app   *App
 	node  *node.Node

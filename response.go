@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
@@ -35,6 +36,9 @@ func (p *passage) watchFor(h *Handler, r *http.Request) {
 			slices.Concat(before.costHeaders, own.costHeaders), slices.Concat(before.refund, own.refund), cmp.Or(own.limitHeaders, before.limitHeaders),
 		}
 	}
+	if len(h.Refund) > 0 && r.ContentLength != 0 && p.upload.ReadCloser == nil {
+		p.upload.ReadCloser, r.Body = r.Body, &p.upload
+	}
 	if h.CostHeader != "" {
 		// An upstream that echoes its request must not let the client name the price.
 		delete(r.Header, h.CostHeader)
@@ -42,6 +46,26 @@ func (p *passage) watchFor(h *Handler, r *http.Request) {
 			stripTrailers(r, func(field string) bool { return field == h.CostHeader })
 		}
 	}
+}
+
+// upload is a request's body. It notes if the client broke it, which the proxy answers with a 502.
+type upload struct {
+	io.ReadCloser
+	closed, broken atomic.Bool
+}
+
+func (u *upload) Read(buffer []byte) (int, error) {
+	n, err := u.ReadCloser.Read(buffer)
+	// The proxy closes the body when the upstream fails, and that fails a read too.
+	if err != nil && err != io.EOF && !u.closed.Load() {
+		u.broken.Store(true)
+	}
+	return n, err
+}
+
+func (u *upload) Close() error {
+	u.closed.Store(true)
+	return u.ReadCloser.Close()
 }
 
 // refunds reports whether a status is free. No class covers hanging up, or any
@@ -58,6 +82,9 @@ func (p *passage) startResponse(status int) {
 		return
 	}
 	p.started = true
+	if status >= http.StatusInternalServerError && p.upload.broken.Load() {
+		status = statusClientLeft
+	}
 	w, header := p.wishes, p.Header()
 	reported, found := p.takeReportedCost(header)
 	switch {

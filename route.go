@@ -23,6 +23,7 @@ func (rt *route) isOpen() bool { return rt.anonymous && len(rt.scopes) == 0 }
 
 // route fills in rt, which starts as unguarded.
 func (h *Handler) route(r *http.Request, rt *route) (err error) {
+	r = rooted(r)
 	// In doubt, each matcher gives the answer that is worse for the client.
 	inDoubt := mayClimb(r.URL.Path)
 	matches := func(m *Matcher, worse bool) bool {
@@ -69,6 +70,17 @@ func (h *Handler) route(r *http.Request, rt *route) (err error) {
 	}
 	rt.cost = max(rt.cost, dearest)
 	return err
+}
+
+// rooted gives back the leading slash that a rewrite took off a path. No
+// matcher for /admin fits "admin", but file_server serves it all the same.
+func rooted(r *http.Request) *http.Request {
+	if r.URL.Path == "" || r.URL.Path[0] == '/' {
+		return r
+	}
+	request, url := *r, *r.URL
+	request.URL, url.Path, url.RawPath = &url, "/"+url.Path, "/"+url.EscapedPath()
+	return &request
 }
 
 var dotSegment = regexp.MustCompile(`[/\\]\.\.([/\\;]|$)`)

@@ -112,3 +112,15 @@ func TestBlocksThatShareAnUpstreamRefuseDotSegmentsAsTheDocsSay(t *testing.T) {
 	admitted(t, node.Get("/public/a", ""))
 	refused(t, node.Get("/orders", ""), "missing_key")
 }
+
+func TestARewriteThatDropsTheLeadingSlashGetsPastNoRule(t *testing.T) {
+	t.Parallel()
+	node := onEmbedded(t).start(config{site: "uri replace /api \"\"\nkeygate {\nscope /admin* admin\n}\nrespond ok"})
+	key := issue(node, "acme", "")
+	for _, path := range []string{"/api/admin", "/apiadmin", "/api../admin", "/api%2e%2e/admin"} {
+		refused(t, node.Get(path, key), "insufficient_scope")
+	}
+	for _, path := range []string{"/api", "/api/orders", "/apiorders"} {
+		admitted(t, node.Get(path, key))
+	}
+}

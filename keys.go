@@ -1,8 +1,6 @@
 package keygate
 
 import (
-	"io"
-	"maps"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -219,28 +217,6 @@ func stripIdentity(header http.Header) {
 			removeTokens(header, field, isIdentityHeader)
 		}
 	}
-}
-
-// stripTrailers removes trailers from a request as its body ends: until then, whoever
-// reads the body may be writing them. Handlers see none unless some were announced.
-func stripTrailers(r *http.Request, unwanted func(field string) bool) {
-	if len(r.Trailer) > 0 {
-		r.Body = &trailerFilter{r.Body, r.Trailer, unwanted}
-	}
-}
-
-type trailerFilter struct {
-	io.ReadCloser
-	trailer  http.Header
-	unwanted func(field string) bool
-}
-
-func (f *trailerFilter) Read(buffer []byte) (int, error) {
-	n, err := f.ReadCloser.Read(buffer)
-	if err == io.EOF {
-		maps.DeleteFunc(f.trailer, func(field string, _ []string) bool { return f.unwanted(field) })
-	}
-	return n, err
 }
 
 // isIdentityHeader knows the spellings that some servers read as X-Keygate-*.

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync/atomic"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
@@ -46,26 +45,6 @@ func (p *passage) watchFor(h *Handler, r *http.Request) {
 			stripTrailers(r, func(field string) bool { return field == h.CostHeader })
 		}
 	}
-}
-
-// upload is a request's body. It notes if the client broke it, which the proxy answers with a 502.
-type upload struct {
-	io.ReadCloser
-	closed, broken atomic.Bool
-}
-
-func (u *upload) Read(buffer []byte) (int, error) {
-	n, err := u.ReadCloser.Read(buffer)
-	// The proxy closes the body when the upstream fails, and that fails a read too.
-	if err != nil && err != io.EOF && !u.closed.Load() {
-		u.broken.Store(true)
-	}
-	return n, err
-}
-
-func (u *upload) Close() error {
-	u.closed.Store(true)
-	return u.ReadCloser.Close()
 }
 
 // refunds reports whether a status is free. No class covers hanging up, or any

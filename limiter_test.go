@@ -170,6 +170,16 @@ func TestTwoHandlersChargeOnceAndARefusalChargesNothing(t *testing.T) {
 	})
 }
 
+func TestAStrangerWhomASecondHandlerTurnsAwayPaysOneUnit(t *testing.T) {
+	onBothStores(t, `[{"count": 10}]`, func(g gate) {
+		g.answers(g.chain(ok, `{"anonymous": [{}], "costs": [{"cost": 3}]}`, `{}`), "", "missing_key 9", "missing_key 8")
+
+		key := g.key("acme")
+		g.answers(g.chain(ok, `{"costs": [{"cost": 3}]}`, `{"identity": {"tenant": "{nobody}"}}`), key, "missing_key 7")
+		g.answers(g.chain(ok, `{}`), key, "200 9")
+	})
+}
+
 func TestTwoCallersOfOneTenantChargeItOnce(t *testing.T) {
 	sameTenant := `{"identity": {"tenant": "{http.keygate.tenant}", "key": "u"}}`
 	onBothStores(t, `[{"count": 10}]`, func(g gate) {

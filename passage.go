@@ -138,11 +138,16 @@ func (p *passage) book(sign int64) {
 	}
 }
 
-// refused takes back what earlier handlers charged, unless the caller is a
-// stranger who is being turned away: that is what addresses are charged for.
+// refused takes back what the handlers charged, but for the one unit that an
+// address pays when a stranger is turned away.
 func (p *passage) refused(refusal *problem.Problem, h *Handler) {
-	if p.account.Known() || refusal.Status >= http.StatusTooManyRequests {
-		p.settle(0)
+	turnedAway := !p.account.Known() && refusal.Status < http.StatusTooManyRequests
+	for i := range p.charges {
+		if c := &p.charges[i]; turnedAway && !c.account.Known() {
+			p.correct(c, min(p.units, 1)-p.units)
+		} else {
+			p.correct(c, -p.units)
+		}
 	}
 	p.book(-1)
 	p.booked, p.refusal, p.settled = nil, refusal, true
@@ -155,17 +160,19 @@ func (p *passage) refused(refusal *problem.Problem, h *Handler) {
 func (p *passage) settle(units int64) {
 	change := units - p.units
 	for i := range p.charges {
-		if c := &p.charges[i]; c.Admitted {
-			// If the store fails the first charge stands: a correction is never sent twice.
-			if err := p.node.Settle(c.account, change, &c.Decision); err != nil {
-				metrics.unsettled.Inc()
-			}
-		}
+		p.correct(&p.charges[i], change)
 	}
 	if p.booked != nil && change != 0 {
 		p.booked.Record(p.began, usage.ExtraUnits, change)
 	}
 	p.units = units
+}
+
+// correct changes a charge. If the store fails the charge stands: a correction is never sent twice.
+func (p *passage) correct(c *charge, change int64) {
+	if c.Admitted && p.node.Settle(c.account, change, &c.Decision) != nil {
+		metrics.unsettled.Inc()
+	}
 }
 
 // end closes the books. err is what the handlers returned.

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -100,7 +101,7 @@ func parseHandler(helper httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, err
 		text("limit_headers legacy|ietf|both|none", &h.LimitHeaders),
 		toggle("delegate_errors", &h.DelegateErrors),
 	)
-	return helper.NewRoute(nil, h), err
+	return routeTo(helper, h), err
 }
 
 // parseMatcher reads the next argument if it is a matcher.
@@ -149,5 +150,15 @@ func parseAPIHandler(helper httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, 
 		return nil, helper.WrapErr(err)
 	}
 	err := parseBlock(helper.Dispenser, h.check, toggle("allow_key_in_logs", &h.AllowKeyInLogs))
-	return helper.NewRoute(nil, h), err
+	return routeTo(helper, h), err
+}
+
+// routeTo returns a route for all requests. Of a named route that has no matcher
+// Caddy keeps only the first handler, which could leave a site open. So there the
+// route gets an empty one. Caddy sets the option once it has read the named routes.
+func routeTo(helper httpcaddyfile.Helper, handler caddyhttp.MiddlewareHandler) []httpcaddyfile.ConfigValue {
+	if helper.Option("named_routes") == nil {
+		return helper.NewRoute(caddy.ModuleMap{}, handler)
+	}
+	return helper.NewRoute(nil, handler)
 }

@@ -31,6 +31,19 @@ func TestKeygateRunsBeforeWhatItGuardsWithNoOrderOption(t *testing.T) {
 	}
 }
 
+func TestANamedRouteKeepsAllItsHandlers(t *testing.T) {
+	t.Parallel()
+	proxy := "reverse_proxy " + testbed.StartUpstream(t).Addr()
+	for named, site := range map[string]string{
+		"keygate": proxy, "header X-A b\nkeygate": proxy, "keygate_api /m\nkeygate": proxy, "keygate\n" + proxy: "",
+	} {
+		node := testbed.StartCaddy(t, caddyBinary, "&(guard) {\n"+named+"\n}\n:{$PORT} {\nbind 127.0.0.1\ninvoke guard\n"+site+"\n}")
+		refused(t, node.Get("/", ""), "missing_key")
+		admittedWith(t, node.Get("/", issue(node, "acme", "")), 100, 99)
+		mentions(t, node.Get("/", issue(node, "globex", "")).Body, "globex")
+	}
+}
+
 func TestOneDirectiveIsACompleteSetup(t *testing.T) {
 	t.Parallel()
 	upstream := testbed.StartUpstream(t)

@@ -63,6 +63,11 @@ func (c Config) CheckNames() error {
 	return nil
 }
 
+func parsesAsQuery(text string) bool {
+	_, err := url.ParseQuery(text)
+	return err == nil
+}
+
 func (c Config) connector() (func() *Store, error) {
 	if err := c.CheckNames(); err != nil {
 		return nil, err
@@ -74,6 +79,10 @@ func (c Config) connector() (func() *Store, error) {
 	if u, err := url.Parse(c.URL); err != nil || u.Opaque != "" || u.Fragment != "" ||
 		(u.Scheme != "unix" || u.Host != "") && strings.Contains(u.Path, "@") ||
 		u.User == nil && strings.Contains(u.RawQuery, "@") && !strings.Contains(u.RawQuery, "=") {
+		return nil, errURL
+	}
+	// A password in the query would be dropped without a word, if it had a ; or a stray %.
+	if _, query, _ := strings.Cut(c.URL, "?"); !parsesAsQuery(query) {
 		return nil, errURL
 	}
 	switch c.Mode {

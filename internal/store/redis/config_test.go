@@ -40,3 +40,11 @@ func TestTheNameTellsDatabasesApart(t *testing.T) {
 		}
 	}
 }
+
+func TestAPasswordThatTheQueryWouldLoseIsRefused(t *testing.T) {
+	for password, wanted := range map[string]bool{"a;b": false, "a%zb": false, "a%3Bb": true} {
+		if err := (Config{URL: "redis://host?master_name=m&password=" + password, Mode: Sentinel}).Check(); (err == nil) != wanted {
+			t.Errorf("%s: %v", password, err)
+		}
+	}
+}

@@ -98,6 +98,12 @@ type CostRule struct {
 	Cost int64 `json:"cost"`
 }
 
+// UnmarshalJSON refuses a rule with no cost, which would read as free.
+func (c *CostRule) UnmarshalJSON(data []byte) error {
+	type plain CostRule
+	return plan.DecodeWith(data, (*plain)(c), "cost")
+}
+
 // Identity is placeholders. An empty tenant makes a request one with no key.
 type Identity struct {
 	Tenant string `json:"tenant"`
@@ -183,7 +189,7 @@ func (h *Handler) check() error {
 	case slices.ContainsFunc(h.Costs, func(rule CostRule) bool { return rule.Cost < 0 || rule.Cost > store.MaxCount }):
 		return fmt.Errorf("a cost must be from 0 to %d", store.MaxCount)
 	case slices.ContainsFunc(h.Refund, func(status int) bool { return (status < 2 || status > 5) && (status < 200 || status > 599) }):
-		return errors.New("refund takes statuses from 200 to 599, or classes such as 5xx")
+		return errors.New("refund takes statuses from 200 to 599, or classes such as 5xx, which in JSON is 5")
 	case !slices.Contains([]string{"", legacyHeaders, ietfHeaders, bothHeaders, noHeaders}, h.LimitHeaders):
 		return fmt.Errorf("limit_headers is legacy, ietf, both or none, not %q", h.LimitHeaders)
 	case h.Identity != nil && h.Identity.Tenant == "":

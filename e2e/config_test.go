@@ -117,3 +117,21 @@ func TestAKeyHeaderThatCaddyWouldDropIsRefused(t *testing.T) {
 		admitted(t, node.Get("/", "", field+": "+key))
 	}
 }
+
+func TestJSONWithAMissingNumberOrAStrayFieldIsRefused(t *testing.T) {
+	t.Parallel()
+	node := onEmbedded(t).start(config{app: tier("free", "5"), site: "keygate {\ncost /a 2\n}\nrespond ok"})
+	const limits, costs = "/config/apps/keygate/tiers/free/limits", "/config/apps/http/servers/srv0/routes/0/handle/0/costs"
+	for _, c := range [][3]string{
+		{limits, `{"window":"day"}`, "needs the field"}, {limits, `{"count":null,"window":"day"}`, "needs the field"},
+		{limits, `null`, "needs the field"}, {limits, `{"count":1,"windw":"day"}`, "windw"}, {costs, `{}`, "needs the field"},
+	} {
+		var res testbed.Response
+		testbed.Eventually(t, "the admin endpoint to answer", func() bool { // each try replaces it
+			var err error
+			res, err = node.Do(node.AdminRequest("POST", c[0], c[1]))
+			return err == nil
+		})
+		mentions(t, res.Body, c[2])
+	}
+}

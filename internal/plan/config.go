@@ -3,7 +3,9 @@
 package plan
 
 import (
+	"bytes"
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"regexp"
@@ -87,6 +89,26 @@ type Limit struct {
 
 	// The name of a counter that holds the units left, with <tenant> and <key> filled in.
 	Countdown string `json:"countdown,omitempty"`
+}
+
+// UnmarshalJSON refuses a limit with no count, which would read as 0 and stop all requests.
+func (l *Limit) UnmarshalJSON(data []byte) error {
+	type plain Limit
+	return DecodeWith(data, (*plain)(l), "count")
+}
+
+// DecodeWith reads a JSON object that has no unknown field, and has the needed one.
+func DecodeWith[T any](data []byte, into *T, needed string) error {
+	var fields map[string]*json.RawMessage
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	decoder.DisallowUnknownFields()
+	if err := cmp.Or(decoder.Decode(into), json.Unmarshal(data, &fields)); err != nil {
+		return err
+	}
+	if fields[needed] == nil {
+		return fmt.Errorf("%.100s needs the field %q", data, needed)
+	}
+	return nil
 }
 
 // Check finds what is wrong with the limit by itself.

@@ -119,12 +119,12 @@ func (a *App) Start() error {
 	} else if before != nil {
 		predecessor = before.node.Load()
 	}
-	pooled, shared, err := nodes.LoadOrNew(a.store, func() (caddy.Destructor, error) { return a.store.open(settings, predecessor) })
+	pooled, _, err := nodes.LoadOrNew(a.store, func() (caddy.Destructor, error) { return a.store.open(settings, predecessor) })
 	if err != nil {
 		return err
 	}
 	n := pooled.(*node.Node)
-	if before != nil && !shared {
+	if before != nil && before.node.Load() != n {
 		// Until the keys are confirmed, requests are better served by the old config, or late, than refused.
 		// A Redis that is down stops no reload, but a mistyped password must not end a node's service.
 		if _, err := n.Registry.Current(); redis.DeniesAccess(err) && before.node.Load().Outage() == nil {

@@ -113,3 +113,20 @@ func TestAWorkingNodeRefusesAReloadWithAMistypedPassword(t *testing.T) {
 	node.Reload(r.caddyfile(withPassword(r, "mistyped")))
 	admittedWith(t, node.Get("/", key), 100, 97)
 }
+
+// The node that has the old password lingers for its last request, and the reload would take it up again.
+func TestAWorkingNodeRefusesAReloadBackToARemovedPassword(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	hold := holdRequests(t, r)
+	changePassword(t, r, "old")
+	node := r.start(withPassword(r, "old"))
+	hold(node, issue(node, "acme", ""))
+	node.Reload(r.caddyfile(config{}))
+	changePassword(t, r, "new")
+
+	if node.TryReload(r.caddyfile(withPassword(r, "old"))) == nil {
+		t.Fatal("the reload was accepted")
+	}
+	awaitHealth(t, node, "ok")
+}

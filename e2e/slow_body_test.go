@@ -47,6 +47,8 @@ func TestACallFailsIfItsKeyIsStoppedBeforeItsBodyArrives(t *testing.T) {
 		{"POST", "/api-keys", `{"tenant":"elsewhere","scopes":["keygate:admin"]}`},
 		{"POST", tenantPath("acme") + "/reset", `{}`},
 		{"POST", "/admin/find-key", `{"key":"` + customer + `"}`},
+		{"POST", "/admin/import?dry_run=true", `{"key":"` + customer + `","tenant":"acme"}`},
+		{"POST", "/admin/import", `{"key":"` + customer + `","tenant":"other"}`},
 	} {
 		admin, key := m.holding(`{"tenant":"staff","scopes":["keygate:admin"]}`)
 		suspended := admin.callSlowly(c.method, c.path, c.body, func() { m.does("PATCH", tenantPath("staff"), `{"suspended":true}`) })

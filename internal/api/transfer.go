@@ -49,6 +49,10 @@ func (c *call) importFile() error {
 		return err
 	}
 	checked, err := c.Node.Registry.CheckImport(file)
+	// As in adminIndex: even a dry run, or a list of faults, tells which keys are stored.
+	if err := c.Node.Registry.Index().CheckAdmin(c.editor()); err != nil {
+		return err
+	}
 	if bad, is := errors.AsType[*registry.BadFile](err); is {
 		return problem.Details{Status: http.StatusBadRequest, Code: invalidRequest, Detail: bad.Error(), Errors: bad.Faults}.Problem()
 	} else if err != nil {

@@ -105,7 +105,7 @@ func (im *Import) lostRecords() (left, undone int) {
 	}
 	for _, t := range im.file.Tenants {
 		if known := im.held.Tenant(t.ID); known != nil && im.index.Tenant(t.ID) == nil {
-			known.Suspended = t.Suspended // a suspension is written back
+			known.Suspended = known.Suspended && t.Suspended // a suspension is written back, but its end is not
 			if !sameTerms(known, t) {
 				undone++
 			}

@@ -295,3 +295,19 @@ func TestAnImportPointsOutAKeyOnAnotherTierThanItsTenant(t *testing.T) {
 		t.Errorf("the notes are %q", notes)
 	}
 }
+
+func TestAnImportAfterALossSaysThatItBringsBackASuspension(t *testing.T) {
+	server := testbed.StartRedis(t)
+	node := follow(t, server.URL())
+	key := node.create("acme")
+	node.setTenant("acme", TenantSettings{Suspended: new(true)})
+	old := node.backup()
+	node.setTenant("acme", TenantSettings{Suspended: new(false)})
+	server.Client().FlushAll(t.Context())
+	node.await(key, ErrLost.Error())
+
+	notes := node.imports(old, ImportResult{Created: 1, Tenants: 1})
+	if !node.Index().Tenant("acme").Suspended || !strings.Contains(notes, "held for 1 record") {
+		t.Errorf("the tenant is %+v, and the notes are %q", node.Index().Tenant("acme"), notes)
+	}
+}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"regexp"
 	"slices"
@@ -18,7 +17,6 @@ import (
 	"github.com/caddy-keygate/keygate/internal/api"
 	"github.com/caddy-keygate/keygate/internal/node"
 	"github.com/caddy-keygate/keygate/internal/plan"
-	"github.com/caddy-keygate/keygate/internal/store/redis"
 )
 
 // App holds what all keygate handlers share: the store, the tiers and the zones.
@@ -110,27 +108,14 @@ func (a *App) Start() error {
 		a.managementHeaders = append(slices.Clip(a.keyHeaders), authorization)
 	}
 	settings := &node.Settings{Timeout: a.Redis.timeout(), Log: a.log, Emit: a.events.add}
-	// A new password or certificate makes a new node, which carries on from the old one.
 	before := activeApp()
-	var predecessor *node.Node
-	if before != nil && !before.store.sameData(a.store) {
-		a.log.Warn("this config names another store, so the keys and counts of the one before no longer apply",
-			zap.Stringer("before", before.store), zap.Stringer("store", a.store))
-	} else if before != nil {
-		predecessor = before.node.Load()
-	}
-	pooled, _, err := nodes.LoadOrNew(a.store, func() (caddy.Destructor, error) { return a.store.open(settings, predecessor) })
+	n, err := nodes.acquire(a.store, settings, before)
 	if err != nil {
 		return err
 	}
-	n := pooled.(*node.Node)
-	if before != nil && before.node.Load() != n {
-		// Until the keys are confirmed, requests are better served by the old config, or late, than refused.
-		// A Redis that is down stops no reload, but a mistyped password must not end a node's service.
-		if _, err := n.Registry.Current(); redis.DeniesAccess(err) && before.node.Load().Outage() == nil {
-			refusal := fmt.Errorf("%s refuses this config's credentials, so the running config stays: %w%s", a.store, err, redis.Advise(err))
-			return errors.Join(refusal, nodes.release(a.store))
-		}
+	if before != nil && !before.store.sameData(a.store) {
+		a.log.Warn("this config names another store, so the keys and counts of the one before no longer apply",
+			zap.Stringer("before", before.store), zap.Stringer("store", a.store))
 	}
 	a.detach = n.Attach(settings)
 	a.node.Store(n)

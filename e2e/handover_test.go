@@ -130,3 +130,13 @@ func TestAWorkingNodeRefusesAReloadBackToARemovedPassword(t *testing.T) {
 	}
 	awaitHealth(t, node, "ok")
 }
+
+func TestARefusedReloadDoesNotWarnThatTheKeysAreGone(t *testing.T) {
+	t.Parallel()
+	node, r := onEmbedded(t).start(config{}), onRedis(t)
+	changePassword(t, r, "right")
+	if node.TryReload(r.caddyfile(withPassword(r, "mistyped"))) == nil {
+		t.Fatal("the reload was accepted")
+	}
+	omits(t, "the log", node.Log(), "names another store")
+}

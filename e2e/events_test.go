@@ -112,28 +112,3 @@ func TestAnOutageIsOneEventAsItStartsAndOneAsItEnds(t *testing.T) {
 	r.redis.Start()
 	awaitEvents(t, events, "keygate_outage_started", "keygate_outage_ended")
 }
-
-// withPassword is a config that logs in as the user keygate.
-func withPassword(r *rig, password string) config {
-	return config{global: logEvents, store: patientRedis("redis://keygate:" + password + "@" + r.redis.Addr()), app: "on_outage local"}
-}
-
-// changePassword locks out the nodes that have the old one.
-func changePassword(t *testing.T, r *rig, password string) {
-	t.Helper()
-	grant(t, r.redis, "on", "resetpass", ">"+password, "~*", "+@all")
-	redisDid(t, r.redis.Client().ClientKillByFilter(t.Context(), "user", "keygate"))
-}
-
-func TestAnOutageThatANewPasswordEndsIsOneEventEachWay(t *testing.T) {
-	t.Parallel()
-	r := onRedis(t)
-	changePassword(t, r, "old")
-	node := r.start(withPassword(r, "old"))
-	events := func() []string { return emitted([]*testbed.Caddy{node}, "keygate_outage") }
-	changePassword(t, r, "new")
-	awaitEvents(t, events, "keygate_outage_started")
-	node.Reload(r.caddyfile(withPassword(r, "mistyped")))
-	node.Reload(r.caddyfile(withPassword(r, "new")))
-	awaitEvents(t, events, "keygate_outage_started", "keygate_outage_ended")
-}

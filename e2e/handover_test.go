@@ -8,6 +8,18 @@ import (
 	"github.com/caddy-keygate/keygate/internal/testbed"
 )
 
+// withPassword is a config that logs in as the user keygate.
+func withPassword(r *rig, password string) config {
+	return config{global: logEvents, store: patientRedis("redis://keygate:" + password + "@" + r.redis.Addr()), app: "on_outage local"}
+}
+
+// changePassword locks out the nodes that have the old one.
+func changePassword(t *testing.T, r *rig, password string) {
+	t.Helper()
+	grant(t, r.redis, "on", "resetpass", ">"+password, "~*", "+@all")
+	redisDid(t, r.redis.Client().ClientKillByFilter(t.Context(), "user", "keygate"))
+}
+
 // holdRequests makes the upstream slow. hold returns once a request has reached it, and finish once that is answered.
 func holdRequests(t *testing.T, r *rig) (hold func(node *testbed.Caddy, key string) (finish func())) {
 	arrived := make(chan chan struct{})
@@ -24,6 +36,34 @@ func holdRequests(t *testing.T, r *rig) (hold func(node *testbed.Caddy, key stri
 		t.Cleanup(finish)
 		return finish
 	}
+}
+
+func TestAnOutageThatANewPasswordEndsIsOneEventEachWay(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	changePassword(t, r, "old")
+	node := r.start(withPassword(r, "old"))
+	events := func() []string { return emitted([]*testbed.Caddy{node}, "keygate_outage") }
+	changePassword(t, r, "new")
+	awaitEvents(t, events, "keygate_outage_started")
+	node.Reload(r.caddyfile(withPassword(r, "mistyped")))
+	node.Reload(r.caddyfile(withPassword(r, "new")))
+	awaitEvents(t, events, "keygate_outage_started", "keygate_outage_ended")
+}
+
+func TestUsageOutlivesAnOutageThatANewPasswordEnds(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	changePassword(t, r, "old")
+	node := r.start(withPassword(r, "old"))
+	key := issue(node, "acme", "")
+	changePassword(t, r, "new")
+	for _, password := range []string{"mistyped", "new"} {
+		admitted(t, node.Get("/", key))
+		node.Reload(r.caddyfile(withPassword(r, password)))
+	}
+	node.Restart()
+	wantBill(t, node, "acme", bill{admitted: 2, units: 2})
 }
 
 func TestAReloadToAnotherStoreEndsTheOutage(t *testing.T) {

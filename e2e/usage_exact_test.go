@@ -51,21 +51,6 @@ func TestAnOutageDelaysUsageAndLosesNone(t *testing.T) {
 	wantBill(t, observer, "acme", bill{admitted: 4, units: 4})
 }
 
-func TestUsageOutlivesAnOutageThatANewPasswordEnds(t *testing.T) {
-	t.Parallel()
-	r := onRedis(t)
-	changePassword(t, r, "old")
-	node := r.start(withPassword(r, "old"))
-	key := issue(node, "acme", "")
-	changePassword(t, r, "new")
-	for _, password := range []string{"mistyped", "new"} {
-		admitted(t, node.Get("/", key))
-		node.Reload(r.caddyfile(withPassword(r, password)))
-	}
-	node.Restart()
-	wantBill(t, node, "acme", bill{admitted: 2, units: 2})
-}
-
 func TestUsageWhoseReplyIsLostIsNotCountedTwice(t *testing.T) {
 	t.Parallel()
 	r := onRedis(t)

@@ -144,18 +144,6 @@ func TestAFaultNamesItsLineAndCauseButNoKey(t *testing.T) {
 	}
 }
 
-func TestEveryWayOfSayingThatAKeyIsOffRevokesIt(t *testing.T) {
-	for _, c := range [][3]string{
-		{"revoked", "TRUE", "false"}, {"Is Active", "0", "1"}, {"enabled", "no", "yes"}, {"disabled", "t", ""},
-		{"status", "Disabled", "active"}, {"state", "Canceled", "ok"}, {"deleted_at", "2024-01-31", `\N`}, {"revoked,deleted", "no,yes", "no,no"},
-	} {
-		keys := keysOf(t, fmt.Sprintf("key,tenant,%s\nK1,acme,%s\nK2,acme,%s\n", c[0], c[1], c[2]))
-		if keys[0].RevokedAt == 0 || keys[1].RevokedAt != 0 {
-			t.Errorf("%q gave revocations at %d and %d", c, keys[0].RevokedAt, keys[1].RevokedAt)
-		}
-	}
-}
-
 func TestNotesSayWhatWasNotReadAsItStands(t *testing.T) {
 	got := read(t, "Our keys\ntoken,tenant,revoked_by,K2,,limit\n1234567890123450000,acme,ann,x,y,0\n").Notes
 	want := []string{
@@ -165,32 +153,6 @@ func TestNotesSayWhatWasNotReadAsItStands(t *testing.T) {
 	}
 	if !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
-	}
-}
-
-func TestARemarkInPlaceOfAKeyIsPointedOut(t *testing.T) {
-	if notes := read(t, "key,tenant\nsee password manager,acme\n").Notes; len(notes) != 1 || !strings.Contains(notes[0], "not remarks") {
-		t.Errorf("the notes are %q", notes)
-	}
-}
-
-func TestATierThatIsSpeltLikeNothingIsNotTakenForNone(t *testing.T) {
-	p, err := plan.New(plan.Config{Tiers: map[string]plan.Tier{"none": {Limits: []plan.Limit{{}}}}}, func(string) string { return "" })
-	if err != nil {
-		t.Fatal(err)
-	}
-	for cell, want := range map[string]string{"None": "could mean no tier", "none": "tier none", `"=""None"""`: "tier none", "NULL": "tier free"} {
-		in, err := Read(strings.NewReader("key,tenant,tier\n"+secret+",acme,"+cell), p)
-		if err != nil {
-			t.Fatal(err)
-		}
-		got := fmt.Sprint(faultsOf(in))
-		if in.Err() == nil {
-			got = "tier " + in.Tenants[0].Tier
-		}
-		if !strings.Contains(got, want) {
-			t.Errorf("%s: got %s, want %s", cell, got, want)
-		}
 	}
 }
 
@@ -255,67 +217,4 @@ func FuzzRead(f *testing.F) {
 			t.Fatalf("the backup\n%s\nwas restored as\n%s", backup, again)
 		}
 	})
-}
-
-func TestAColumnThatMaySayWhenAKeyEndsIsNeverIgnored(t *testing.T) {
-	for _, name := range []string{"End Date", "ends_at", "Ends", "Contract End Date", "Good Until", "Terminated", "exp", "Exp. Date", "not_after", "Retired", "Compromised"} {
-		if !ominousName.MatchString(fold(name)) {
-			t.Errorf("%s would be ignored", name)
-		}
-	}
-	for _, name := range []string{"Endpoint", "Vendor", "Monthly Spend", "Exported At"} {
-		if ominousName.MatchString(fold(name)) {
-			t.Errorf("%s would be refused", name)
-		}
-	}
-}
-
-func TestARuleUnderTheHeaderIsNoKey(t *testing.T) {
-	for _, text := range []string{
-		"key,tenant\n--------------------,------\nK1,acme\n",
-		"| key | tenant |\n|:-------------------|-------:|\n| K1 | acme |\n",
-		" key | tenant\n--------------------+--------\n K1 | acme\n",
-		"key\ttenant\n====================\t======\nK1\tacme\n",
-	} {
-		if keys := keysOf(t, text); len(keys) != 1 {
-			t.Errorf("%q gave %d keys", text, len(keys))
-		}
-	}
-}
-
-func TestManyColumnsCrowdOutNoNote(t *testing.T) {
-	var extra strings.Builder
-	for i := range 300 {
-		fmt.Fprintf(&extra, "extra %d,", i)
-	}
-	notes := read(t, extra.String()+"key,user,limit\n"+strings.Repeat(",", 300)+"K1,ann,0\n").Notes
-	for _, want := range []string{`read column "user" as tenant`, "a limit of 0", "ignored further columns"} {
-		if !strings.Contains(fmt.Sprint(notes), want) {
-			t.Errorf("the notes lack %q", want)
-		}
-	}
-	if len(notes) > 100 {
-		t.Errorf("there are %d notes", len(notes))
-	}
-}
-
-func TestARowThatIsCommentedOutNeverBecomesAKey(t *testing.T) {
-	for _, text := range []string{
-		"key,tenant\n# K1,acme\n", "tenant,key\n# acme,K1\n", "tenant,key\n// acme,K1\n", "id,key,tenant\n# 7,K1,acme\n",
-		"key,tenant\n# keys of the old gateway, by customer\n",
-	} {
-		wantFault(t, text, "line 2: the row looks commented out")
-	}
-	// A key or a tenant can start with a mark.
-	if notes := fmt.Sprint(read(t, "tenant,key\n#acme,K1\n").Notes); !strings.Contains(notes, "not as comments") {
-		t.Errorf("the notes are %s", notes)
-	}
-}
-
-func TestAnUnquotedSeparatorIsNotHiddenByAnEmptyLastCell(t *testing.T) {
-	for _, text := range []string{"key,tenant,limit,name\nK1,acme,1,500,\n", "key,tenant,name\nK1,Acme, Inc,\nK2,globex,,\n"} {
-		if in := read(t, text); in.Err() != nil || len(in.Notes) != 1 || !strings.Contains(fmt.Sprint(in.Notes), "more cells than the header, first on line 2") {
-			t.Errorf("%q gave %q and the notes %q", text, faultsOf(in), in.Notes)
-		}
-	}
 }

@@ -111,6 +111,7 @@ func (a *App) Start() error {
 	before := activeApp()
 	n, err := nodes.acquire(a.store, settings, before)
 	if err != nil {
+		a.borrowNode(before)
 		return err
 	}
 	if before != nil && !before.store.sameData(a.store) {
@@ -124,6 +125,17 @@ func (a *App) Start() error {
 	a.log.Info("keys and limits are in force",
 		zap.Stringer("store", a.store), zap.String("environment", a.plan.Environment()), zap.Strings("limits", a.plan.Describe()))
 	return nil
+}
+
+// borrowNode serves, on the running config's node, the requests that Caddy has
+// let into a config which then fails to start.
+func (a *App) borrowNode(before *App) {
+	if before == nil {
+		return
+	}
+	a.store, a.detach = before.store, func() {}
+	nodes.LoadOrStore(a.store, before.node.Load()) // Cleanup releases it
+	a.node.Store(before.node.Load())
 }
 
 // Stop implements caddy.App. Requests in flight outlive it, so the store stays open.

@@ -2,8 +2,11 @@ package e2e
 
 import (
 	"net/http"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/caddy-keygate/keygate/internal/testbed"
 )
@@ -179,4 +182,41 @@ func TestARefusedReloadDoesNotWarnThatTheKeysAreGone(t *testing.T) {
 		t.Fatal("the reload was accepted")
 	}
 	omits(t, "the log", node.Log(), "names another store")
+}
+
+// Caddy may open the new config's listeners before Keygate finds that it cannot start.
+func TestARefusedReloadFailsNoRequest(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	changePassword(t, r, "right")
+	cfg := withPassword(r, "right")
+	cfg.app = tier("free", "1000000")
+	node := r.start(cfg)
+	key := issue(node, "acme", "")
+	slow := testbed.StartRelay(t, r.redis.Addr())
+	slow.Delay(50 * time.Millisecond)
+	cfg.store = patientRedis("redis://keygate:mistyped@" + strings.TrimPrefix(slow.URL(), "redis://"))
+
+	var clients sync.WaitGroup
+	var stopped atomic.Bool
+	defer clients.Wait()
+	defer stopped.Store(true)
+	for range 4 {
+		clients.Go(func() {
+			for ; !stopped.Load(); time.Sleep(5 * time.Millisecond) {
+				req := node.Request("GET", "/", key)
+				req.Close = true
+				// Caddy itself drops what a listener has queued when it closes.
+				if res, err := node.Do(req); err == nil && res.Status != http.StatusOK {
+					t.Errorf("got %v", res)
+					return
+				}
+			}
+		})
+	}
+	for range 10 {
+		if node.TryReload(r.caddyfile(cfg)) == nil {
+			t.Fatal("the reload was accepted")
+		}
+	}
 }

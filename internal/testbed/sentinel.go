@@ -13,8 +13,9 @@ import (
 // SentinelMasterName is the name under which the sentinels know the group.
 const SentinelMasterName = "keygate"
 
-// SentinelPatience is the silence after which the sentinels give up a master.
-const SentinelPatience = time.Second
+// SentinelPatience is the silence after which the sentinels give up a master. They
+// can take a second to connect to a new one, so with less they may depose that one too.
+const SentinelPatience = 1500 * time.Millisecond
 
 const sentinelConfig = `sentinel monitor %[1]s 127.0.0.1 %[2]d 2
 sentinel down-after-milliseconds %[1]s %[3]d

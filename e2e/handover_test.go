@@ -81,15 +81,22 @@ func TestAReloadToAnotherStoreEndsTheOutage(t *testing.T) {
 	awaitEvents(t, events, "keygate_outage_started "+store, "keygate_outage_ended "+store)
 }
 
-func TestAReplacedConnectionThatFailsIsNoOutage(t *testing.T) {
-	t.Parallel()
-	r := onRedis(t)
+// lingerOnARemovedPassword returns a working node whose config before still has a request, and a password that Redis has dropped.
+func lingerOnARemovedPassword(t *testing.T, r *rig) *testbed.Caddy {
+	t.Helper()
 	hold := holdRequests(t, r)
 	changePassword(t, r, "old")
 	node := r.start(withPassword(r, "old"))
 	hold(node, issue(node, "acme", ""))
 	node.Reload(r.caddyfile(config{}))
 	changePassword(t, r, "new")
+	return node
+}
+
+func TestAReplacedConnectionThatFailsIsNoOutage(t *testing.T) {
+	t.Parallel()
+	r := onRedis(t)
+	node := lingerOnARemovedPassword(t, r)
 	testbed.Eventually(t, "the old password to be refused for a while", func() bool {
 		refusals := r.redis.Client().ACLLog(t.Context(), 1).Val()
 		return len(refusals) > 0 && refusals[0].Count > 20
@@ -161,12 +168,7 @@ func TestAWorkingNodeRefusesAReloadWithAMistypedPassword(t *testing.T) {
 func TestAWorkingNodeRefusesAReloadBackToARemovedPassword(t *testing.T) {
 	t.Parallel()
 	r := onRedis(t)
-	hold := holdRequests(t, r)
-	changePassword(t, r, "old")
-	node := r.start(withPassword(r, "old"))
-	hold(node, issue(node, "acme", ""))
-	node.Reload(r.caddyfile(config{}))
-	changePassword(t, r, "new")
+	node := lingerOnARemovedPassword(t, r)
 
 	if node.TryReload(r.caddyfile(withPassword(r, "old"))) == nil {
 		t.Fatal("the reload was accepted")

@@ -43,6 +43,10 @@ func (c *call) tenant(id string, keyless bool) (*registry.Tenant, error) {
 	if err != nil {
 		return nil, err
 	}
+	return c.tenantIn(x, id, keyless)
+}
+
+func (c *call) tenantIn(x *registry.Index, id string, keyless bool) (*registry.Tenant, error) {
 	if t := x.TenantOrKeyless(id, keyless); t != nil && c.sees(id) {
 		return t, nil
 	}
@@ -84,9 +88,9 @@ func (c *call) resetTenant() error {
 	if err != nil {
 		return err
 	}
-	t := x.TenantOrKeyless(c.r.PathValue("tenant"), c.KeylessTenants)
-	if t == nil {
-		return registry.ErrNoTenant
+	t, err := c.tenantIn(x, c.r.PathValue("tenant"), c.KeylessTenants)
+	if err != nil {
+		return err
 	}
 	if err := c.Node.Reset(c.r.Context(), c.Plan, t, c.KeylessTenants); err != nil {
 		return err

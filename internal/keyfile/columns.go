@@ -207,10 +207,6 @@ func (l layout) holdsKey(cells []string) bool {
 	return hasKey && hasTenant
 }
 
-func (f *file) isTier(name string) bool {
-	return slices.ContainsFunc(f.tiers, func(tier string) bool { return strings.EqualFold(tier, name) })
-}
-
 // addRow reads trimmed cells. Those missing at the end are empty.
 func (f *file) addRow(line int, columns layout, cells []string, pointDecimals bool) error {
 	r := row{pointDecimals: pointDecimals}
@@ -223,7 +219,7 @@ func (f *file) addRow(line int, columns layout, cells []string, pointDecimals bo
 		saysNothing := cell == "" && typed != ""
 		var err error
 		switch {
-		case saysNothing && c.field == tierField && f.isTier(typed):
+		case saysNothing && c.field == tierField && len(f.TiersLike(typed)) > 0:
 			err = errors.New(`this word could mean no tier, or the tier of that name: empty the cell, or write the tier as in ="None"`)
 		case saysNothing && c.field == tenantField:
 			err = errors.New(`a word such as NA or None counts as empty: name the tenant, or put ="NA" in the cell if that is its id`)

@@ -34,7 +34,7 @@ var (
 
 // Read reads a whole file. The intake holds the faults of its content, and the error is r's own.
 func Read(r io.Reader, p *plan.Plan) (*registry.Intake, error) {
-	f := &file{Intake: registry.NewIntake(p), tiers: p.Tiers(), now: registry.Now(), aliases: map[string]bool{}}
+	f := &file{Intake: registry.NewIntake(p), now: registry.Now(), aliases: map[string]bool{}}
 	f.scanner = bufio.NewScanner(transform.NewReader(r, xunicode.BOMOverride(transform.Nop)))
 	f.scanner.Buffer(make([]byte, longestLine), longestLine)
 	f.scanner.Split(splitLines)
@@ -69,7 +69,6 @@ func Read(r io.Reader, p *plan.Plan) (*registry.Intake, error) {
 // file is a file that is being read, line by line.
 type file struct {
 	*registry.Intake
-	tiers   []string
 	now     registry.Time
 	scanner *bufio.Scanner
 	line    int

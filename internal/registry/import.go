@@ -86,11 +86,11 @@ func (r *Registry) CheckImport(file *Intake) (*Import, error) {
 // renameClashes gives another id to each key of a backup whose own is taken. It
 // derives the id from the key, so that an import that is resumed agrees on it.
 func (im *Import) renameClashes() int {
+	if im.file.isList() {
+		return 0
+	}
 	renamed := map[string]string{}
 	for _, k := range im.file.Keys {
-		if k.ID == "" {
-			break // a list has no ids
-		}
 		if taken := im.index.Key(k.ID); taken != nil && taken.Hash != k.Hash {
 			derived := HashOf(k.ID + string(k.Hash[:]))
 			renamed[k.ID] = idEncoding.EncodeToString(derived[:10])

@@ -34,7 +34,7 @@ func (im *Import) notes(renamed int) []string {
 			admins++
 		case k.Tier != "" && im.file.plan.Tier(k.Tier) != k.Tier:
 			stray++
-		case im.file.listed && k.Tier != "" && k.Tier != cmp.Or(im.index.Tenant(k.Tenant), im.file.tenants[k.Tenant]).Tier:
+		case im.file.isList() && k.Tier != "" && k.Tier != cmp.Or(im.index.Tenant(k.Tenant), im.file.tenants[k.Tenant]).Tier:
 			apart++
 		}
 	}
@@ -67,7 +67,7 @@ func (im *Import) notes(renamed int) []string {
 
 // storedTenants counts those that a backup changes, and those that differ from it afterwards.
 func (im *Import) storedTenants() (changed, differing int) {
-	if im.file.listed {
+	if im.file.isList() {
 		return 0, 0
 	}
 	for _, t := range im.file.Tenants {

@@ -34,8 +34,6 @@ type Intake struct {
 	repeats  int
 	faults   []fault
 	badLines int
-	// listed is set for a list, whose tenants are only names.
-	listed bool
 }
 
 // Incoming is a key of a file. Only one from a backup has an ID, and is sure to have a Tier.
@@ -116,9 +114,11 @@ func (in *Intake) Note(text string) {
 	}
 }
 
+// isList reports whether the file is a list, whose keys have no ids and whose tenants are only names.
+func (in *Intake) isList() bool { return len(in.Keys) > 0 && in.Keys[0].ID == "" }
+
 // AddListed adds a row of a list. As when keys are created, a tenant's first one sets its default tier.
 func (in *Intake) AddListed(line int, row Listed) error {
-	in.listed = true
 	k := &row.Incoming
 	if err := cmp.Or(row.hashSecret(), CheckTenant(k.Tenant), in.matchTier(&k.Key), in.checkKey(k, row.Addresses)); err != nil {
 		return err
@@ -166,14 +166,18 @@ func (row *Listed) hashSecret() error {
 	return nil
 }
 
+// TiersLike returns the config's tiers that have a name, in any letter case.
+func (in *Intake) TiersLike(name string) []string {
+	return slices.DeleteFunc(in.plan.Tiers(), func(tier string) bool { return !strings.EqualFold(tier, name) })
+}
+
 // matchTier gives k's tier the config's spelling.
 func (in *Intake) matchTier(k *Key) error {
 	if k.Tier == "" {
 		return nil
 	}
 	if in.plan.Tier(k.Tier) != k.Tier {
-		alike := slices.DeleteFunc(in.plan.Tiers(), func(tier string) bool { return !strings.EqualFold(tier, k.Tier) })
-		if len(alike) == 1 {
+		if alike := in.TiersLike(k.Tier); len(alike) == 1 {
 			k.Tier = alike[0]
 		}
 	}

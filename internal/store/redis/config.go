@@ -63,9 +63,17 @@ func (c Config) CheckNames() error {
 	return nil
 }
 
-func parsesAsQuery(text string) bool {
-	_, err := url.ParseQuery(text)
-	return err == nil
+// parsesWhole reports whether each part of a URL is read as it was meant. An unescaped /, ? or # in
+// a password can put it in the wrong part, and a ; or a stray % would drop it from the query.
+func parsesWhole(text string) bool {
+	u, err := url.Parse(text)
+	if err != nil || u.Opaque != "" || u.Fragment != "" {
+		return false
+	}
+	inPath := (u.Scheme != "unix" || u.Host != "") && strings.Contains(u.Path, "@")
+	inQuery := u.User == nil && strings.Contains(u.RawQuery, "@") && !strings.Contains(u.RawQuery, "=")
+	_, err = url.ParseQuery(u.RawQuery)
+	return err == nil && !inPath && !inQuery
 }
 
 func (c Config) connector() (func() *Store, error) {
@@ -75,14 +83,7 @@ func (c Config) connector() (func() *Store, error) {
 	if c.Mode != Sentinel && strings.Contains(c.URL, "master_name=") {
 		return nil, errors.New("a Redis URL with master_name needs `mode sentinel` in the redis block")
 	}
-	// An unescaped /, ? or # in a password can parse, with the password in the wrong part.
-	if u, err := url.Parse(c.URL); err != nil || u.Opaque != "" || u.Fragment != "" ||
-		(u.Scheme != "unix" || u.Host != "") && strings.Contains(u.Path, "@") ||
-		u.User == nil && strings.Contains(u.RawQuery, "@") && !strings.Contains(u.RawQuery, "=") {
-		return nil, errURL
-	}
-	// A password in the query would be dropped without a word, if it had a ; or a stray %.
-	if _, query, _ := strings.Cut(c.URL, "?"); !parsesAsQuery(query) {
+	if !parsesWhole(c.URL) {
 		return nil, errURL
 	}
 	switch c.Mode {

@@ -16,6 +16,13 @@ func withPassword(r *rig, password string) config {
 	return config{global: logEvents, store: patientRedis("redis://keygate:" + password + "@" + r.redis.Addr()), app: "on_outage local"}
 }
 
+func startWithPassword(t *testing.T, password string) (*rig, *testbed.Caddy) {
+	t.Helper()
+	r := onRedis(t)
+	changePassword(t, r, password)
+	return r, r.start(withPassword(r, password))
+}
+
 // changePassword locks out the nodes that have the old one.
 func changePassword(t *testing.T, r *rig, password string) {
 	t.Helper()
@@ -43,9 +50,7 @@ func holdRequests(t *testing.T, r *rig) (hold func(node *testbed.Caddy, key stri
 
 func TestAnOutageThatANewPasswordEndsIsOneEventEachWay(t *testing.T) {
 	t.Parallel()
-	r := onRedis(t)
-	changePassword(t, r, "old")
-	node := r.start(withPassword(r, "old"))
+	r, node := startWithPassword(t, "old")
 	events := func() []string { return emitted([]*testbed.Caddy{node}, "keygate_outage") }
 	changePassword(t, r, "new")
 	awaitEvents(t, events, "keygate_outage_started")
@@ -56,9 +61,7 @@ func TestAnOutageThatANewPasswordEndsIsOneEventEachWay(t *testing.T) {
 
 func TestUsageOutlivesAnOutageThatANewPasswordEnds(t *testing.T) {
 	t.Parallel()
-	r := onRedis(t)
-	changePassword(t, r, "old")
-	node := r.start(withPassword(r, "old"))
+	r, node := startWithPassword(t, "old")
 	key := issue(node, "acme", "")
 	changePassword(t, r, "new")
 	for _, password := range []string{"mistyped", "new"} {
@@ -144,9 +147,7 @@ func TestANewPasswordGivesLocalNoNewBudgetOrTime(t *testing.T) {
 
 func TestAWorkingNodeRefusesAReloadWithAMistypedPassword(t *testing.T) {
 	t.Parallel()
-	r := onRedis(t)
-	changePassword(t, r, "right")
-	node := r.start(withPassword(r, "right"))
+	r, node := startWithPassword(t, "right")
 	key := issue(node, "acme", "")
 	admittedWith(t, node.Get("/", key), 100, 99)
 
